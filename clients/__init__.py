@@ -1,0 +1,9 @@
+"""The client half of each method: Flower NumPy clients, one file each."""
+
+from typing import Any
+
+from fedbench.exports import exported
+
+
+def __getattr__(name: str) -> Any:
+    return exported(__name__, name)

@@ -1,0 +1,55 @@
+"""FedROD's client: a shared head trained class-balanced, and a private residual on top of it.
+
+With features f, generic logits g = W f + b, personal logits p = U f + u and class counts n:
+
+    L_g = CE(g + log n, y)              trains the backbone, W and b
+    L_p = CE(stop(g) + p(stop(f)), y)   trains U and u
+"""
+
+import copy
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedbench.clients.base import private
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.messages import Bundle
+from fedbench.predictor import Heads
+
+__all__ = ["FedRODClient"]
+
+
+def generic_loss(g: Tensor, y: Tensor, class_counts: Tensor) -> Tensor:
+    """Return the balanced softmax loss. An absent class has log 0 = −∞, so no gradient."""
+    return cross_entropy(g + class_counts.to(g.dtype).log(), y)
+
+
+def personal_loss(g: Tensor, p: Tensor, y: Tensor) -> Tensor:
+    """Return the plain loss of the summed logits, with the generic ones held fixed."""
+    return cross_entropy(g.detach() + p, y)
+
+
+class FedRODClient(FedAvgClient):
+    """Predicts g + p on the local test set, and g alone on the global one."""
+
+    predicts_with = "shared + private head on local test sets, the shared head on the global one"
+
+    @private
+    def personal(self) -> nn.Linear:
+        """U and u, at first a copy of the initial W and b."""
+        return copy.deepcopy(self.initial_model.head)
+
+    def trainable(self) -> nn.Module:
+        """Train both heads with one optimizer: the stops keep their gradients apart."""
+        return nn.ModuleList([self.model, self.personal])
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return L_g + L_p, from one forward pass."""
+        f = self.model.base(x)
+        g, p = self.model.head(f), self.personal(f.detach())
+        return generic_loss(g, y, self.class_counts) + personal_loss(g, p, y)
+
+    def predictor(self, download: Bundle) -> Heads:
+        """Add the private head locally, and leave it out globally."""
+        generic = super().predictor(download).local
+        return Heads(local=lambda f: generic(f) + self.personal(f), global_test=generic)

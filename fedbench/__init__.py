@@ -1,0 +1,39 @@
+"""A federated-learning benchmark on Flower and Ray: is high local accuracy enough?
+
+The names in `__all__` here, in `fedbench.strategies` and in `fedbench.clients` are public.
+Everything else may change between releases.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedbench.data.samples import ClientData, Samples
+    from fedbench.errors import InputError, RunError
+    from fedbench.models.model import Model
+    from fedbench.runtime.launch import RunResult, run
+
+__version__ = "0.1.0"
+__all__ = ["ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"]
+
+_HOMES = {
+    "ClientData": "data.samples",
+    "Samples": "data.samples",
+    "InputError": "errors",
+    "RunError": "errors",
+    "Model": "models.model",
+    "RunResult": "runtime.launch",
+    "run": "runtime.launch",
+}
+
+# A Flower app bundle holds no links: there, strategies/ and clients/ lie beside this package.
+if not Path(__file__).with_name("strategies").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `fedbench --help` does not wait for PyTorch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

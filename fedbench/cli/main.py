@@ -1,0 +1,61 @@
+"""Choose the command, and turn how it ended into an exit status. Nothing heavy is imported here."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from fedbench import __version__
+from fedbench.errors import InputError, RunError, suggestion
+
+COMMANDS = {
+    "prepare": "make the federation of a setting",
+    "run": "run one experiment",
+    "methods": "list the methods, with their options and citations",
+}
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `fedbench` command."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"fedbench {__version__}" if command == "--version" else _usage())
+        return DONE
+    handlers = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        if command not in COMMANDS:
+            raise InputError(f"there is no command {command!r}.{suggestion(command, COMMANDS)}")
+        import_module(f"fedbench.cli.{command}").main(arguments)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except RunError as error:
+        print(f"error: {error}\nThe run has stopped; --resume continues it.", file=sys.stderr)
+        return FAILED
+    except KeyboardInterrupt:
+        advice = " The same command with --resume continues the run." if command == "run" else ""
+        print(f"Interrupted.{advice}", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # As under `| head`: keep Python from flushing into it again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return DONE
+
+
+def _stop(number: int, frame: object) -> None:
+    raise KeyboardInterrupt
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items())
+    return (
+        "usage: fedbench COMMAND [FLAGS]\n\n"
+        "A federated-learning benchmark on Flower and Ray.\n\n"
+        f"commands:\n{commands}\n\n"
+        "`fedbench COMMAND --help` lists a command's flags."
+    )

@@ -1,0 +1,119 @@
+"""Typed options. Each is declared once, beside the code that reads it; flags derive from them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_type_hints
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic.fields import FieldInfo
+
+from fedbench.errors import InputError, suggestion
+
+
+def option(default: Any, description: str, *aliases: str, **limits: Any) -> Any:
+    """Declare an option: its default, its help, its other flags and its range (`ge=`, `lt=`)."""
+    extra: dict[str, Any] = {"aliases": list(aliases)}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+def aliases_of(field: FieldInfo) -> list[str]:
+    """Return the other flags of an option, dashes included."""
+    extra: Any = field.json_schema_extra
+    return list(extra.get("aliases", [])) if isinstance(extra, dict) else []
+
+
+class Options(BaseModel):
+    """A frozen set of options that refuses unknown names and values out of range."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        validate_default=True,
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, or raise an `InputError` that names each bad one."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            raise InputError("\n".join(map(cls._explain, error.errors()))) from None
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        reason = str(problem["msg"]).removeprefix("Value error, ").replace("Input should", "must")
+        if not problem["loc"]:
+            return reason
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"there is no option {name!r}.{suggestion(name, cls.model_fields)}"
+        return f"--{name} {problem['input']!r}: {reason}"
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind in (int, float, int | None, float | None):
+            raise ValueError("must be a number")
+        return value
+
+
+def options_class(owner: type) -> type[Options]:
+    """Return the class that a strategy or client names in its `options` annotation."""
+    declared: type[Options] = get_type_hints(owner)["options"]
+    return declared
+
+
+#: Resolved at once, because workers may run in another directory.
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Text = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
+]
+
+
+class RunOptions(Options):
+    """The options of a run that belong to no method."""
+
+    algorithm: str = option("FedAvg", "a method's name, or package.module:Class", "-algo")
+    dataset: _Text = option(
+        "digits", "a setting, the reference's name for one, or a federation's folder", "-data"
+    )
+    model: str = option("ResNet18", "the architecture", "-m")
+    goal: str = option(
+        "261015", "a label that ends the run's name", "-go", pattern=r"^[A-Za-z0-9_.-]{1,100}$"
+    )
+    num_classes: int | None = option(None, "checked against the data", "-ncl")
+    num_clients: int | None = option(None, "checked against the data", "-nc")
+    img_size: int | None = option(None, "checked against the data", "-imgsz")
+    global_test: Literal["file", "local"] = option(
+        "file", "`local` scores each client on its own test set in place of the global one"
+    )
+    backbone_ckpt: AbsolutePath | None = option(None, "a *_terminal.pt file to fit a head on")
+    ckpt_every: int = option(0, "save the global model every this many rounds; 0 is never", ge=0)
+    data_root: AbsolutePath = option(Path("dataset"), "where data sets lie")
+    output_root: AbsolutePath = option(Path("results"), "where run folders go")
+    device: Literal["auto", "cpu", "cuda", "mps"] = option(
+        "auto", "`auto` is cuda if there is a GPU, else cpu", "-dev"
+    )
+    device_id: str | None = option(
+        None, "GPUs to use among the visible ones, as 0 or 0,1", "-did", pattern=r"^\d+(,\d+)*$"
+    )
+    runtime: Literal["ray", "inline", "flower"] = option("ray", "what carries the messages")
+    workers: int | None = option(
+        None, "clients that compute at once; by default as many as the allocation holds", ge=1
+    )
+    threads: int = option(1, "threads of each worker; changes the rounding", ge=1, le=1024)
+    fast_path: bool = option(True, "rewrite the model into an equal, faster form")
+    resume: bool = option(False, "continue the run if it is unfinished")
+    quiet: bool = option(False, "print warnings only")

@@ -1,0 +1,147 @@
+"""The reference benchmark's NPZ layout, read where it lies.
+
+    train/<k>.npz   test/<k>.npz   global_test.npz   config.json (optional)
+
+Each file has one member, `data`: a pickled dict of normalised inputs `x` and labels `y`.
+"""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from fedbench.data.federation import SPLITS, Digest, Federation, Manifest, Split
+from fedbench.data.pickles import load_arrays
+from fedbench.data.samples import Samples
+from fedbench.errors import InputError, listing
+
+GLOBAL_TEST = "global_test.npz"
+#: Far above any real label space; a label past it is damage, and would cost gigabytes of counts.
+MOST_CLASSES = 100_000
+
+
+def is_npz_layout(path: Path) -> bool:
+    """Whether `path` looks like this layout, complete or not."""
+    return any(any((path / split).glob("*.npz")) for split in SPLITS)
+
+
+def read_npz(path: Path) -> Samples:
+    """Read one file through the restricted unpickler."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open("data.npy") as member:
+            old = npy.read_magic(member) == (1, 0)
+            (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
+            data = load_arrays(member).item()
+        x, labels = np.asarray(data["x"], dtype=np.float32), np.asarray(data["y"])
+        if not np.isfinite(x).all():
+            raise ValueError("x holds NaN or infinity")
+        if labels.size and not np.isin(labels, np.arange(MOST_CLASSES)).all():
+            raise ValueError(f"labels must be whole numbers from 0 to {MOST_CLASSES - 1}")
+        return Samples(x, labels.astype(np.int64))
+    except (KeyError, IndexError, AttributeError, TypeError):
+        raise InputError(f"{path} must have a member `data` that holds `x` and `y`") from None
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+class NpzFederation(Federation):
+    """A folder in the reference's layout, with any number of clients and classes."""
+
+    @classmethod
+    def open(cls, path: Path, setting: str | None = None) -> "NpzFederation":
+        """Check and count every file, since this layout has no manifest to trust."""
+        declared = _declared_sizes(path / "config.json")
+        num_clients = _count_clients(path, declared.get("num_clients"))
+        files = [_file(path, k, split) for k in range(num_clients) for split in SPLITS]
+        if (path / GLOBAL_TEST).exists():
+            files.append(path / GLOBAL_TEST)
+        labels, shape, digest = [], None, Digest()
+        for file in files:
+            samples = read_npz(file)
+            if len(samples):
+                shape = shape or samples.x.shape[1:]
+                if samples.x.shape[1:] != shape:
+                    raise InputError(
+                        f"{file} has inputs of shape {samples.x.shape[1:]}, but {files[0]} {shape}"
+                    )
+            elif file.parent != path / "test":
+                raise InputError(f"{file} holds no samples")
+            labels.append(samples.y)
+            digest.add(samples)
+        assert shape is not None
+        num_classes = _count_classes(path, np.concatenate(labels), declared.get("num_classes"))
+        counts = [np.bincount(y, minlength=num_classes).tolist() for y in labels]
+        manifest = Manifest(
+            setting=setting,
+            partition="NPZ files, as given",
+            class_names=[str(c) for c in range(num_classes)],
+            normalisation=None,
+            input_shape=shape,
+            digest=str(digest),
+            train_counts=counts[0 : 2 * num_clients : 2],
+            test_counts=counts[1 : 2 * num_clients : 2],
+            global_counts=counts[-1] if len(files) % 2 else None,
+        )
+        return cls(path, manifest)
+
+    def shard(self, client_id: int, split: Split) -> Samples:
+        """Read one client's training or test samples."""
+        return read_npz(_file(self.path, client_id, split))
+
+    def global_test(self) -> Samples:
+        """Read the global test set."""
+        return read_npz(self.path / GLOBAL_TEST)
+
+
+def _file(path: Path, client_id: int, split: Split) -> Path:
+    return path / split / f"{client_id}.npz"
+
+
+def _declared_sizes(file: Path) -> dict[str, int]:
+    if not file.exists():
+        return {}
+    try:
+        config = json.loads(file.read_bytes())
+        keys = ("num_clients", "num_classes")
+        return {key: int(config[key]) for key in keys if config.get(key) is not None}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+
+
+def _count_clients(path: Path, declared: int | None) -> int:
+    files = (file for split in SPLITS for file in (path / split).glob("*.npz"))
+    ids = {int(file.stem) for file in files if file.stem.isdecimal()}
+    if declared is not None and len(ids) > declared:
+        raise InputError(
+            f"{path}: config.json lists {declared} clients, but there are files for {len(ids)}"
+        )
+    expected = declared or max(len(ids), 1)
+    missing = [
+        _file(Path(), k, split)
+        for k in range(min(expected, len(ids) + 10_000))
+        for split in SPLITS
+        if not _file(path, k, split).is_file()
+    ]
+    if missing:
+        raise InputError(
+            f"{path} should hold clients 0 to {expected - 1}, but lacks {listing(missing)}"
+        )
+    return expected
+
+
+def _count_classes(path: Path, labels: NDArray[np.int64], declared: int | None) -> int:
+    low, high = int(labels.min()), int(labels.max())
+    if declared is None and low > 0:
+        raise InputError(
+            f"{path}: expected labels from 0, found {low} to {high}. Shift them, or, if class 0 "
+            f'really has no sample, put "num_classes": {high + 1} in config.json.'
+        )
+    if declared is not None and not high < declared <= MOST_CLASSES:
+        raise InputError(
+            f"{path}: config.json lists {declared} classes, but the labels are {low} to {high}"
+        )
+    return declared or high + 1

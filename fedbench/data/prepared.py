@@ -1,0 +1,151 @@
+"""fedbench's own format for a federation: a JSON manifest and memory-mapped `.npy` files."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fedbench.data.federation import (
+    FORMAT_VERSION,
+    SPLITS,
+    Description,
+    Digest,
+    Federation,
+    Manifest,
+    Split,
+)
+from fedbench.data.samples import Samples
+from fedbench.errors import InputError
+from fedbench.files import partial_path, write_bytes
+
+MANIFEST = "manifest.json"
+_GLOBAL_TEST = "global_test"
+
+
+def _stem(client_id: int, split: Split) -> str:
+    return f"clients/{client_id}/{split}"
+
+
+class PreparedFederation(Federation):
+    """A folder written by `write_federation`."""
+
+    @classmethod
+    def open(cls, path: Path) -> "PreparedFederation":
+        """Read the manifest and check that every file is there, without opening a shard."""
+        file = path / MANIFEST
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+            version = json.loads(text)["format_version"]
+            manifest = Manifest.model_validate_json(text) if version == FORMAT_VERSION else None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is not a federation's manifest: {error}") from None
+        if manifest is None:
+            raise InputError(f"{file} has format version {version}: it needs a newer fedbench")
+        federation = cls(path, manifest)
+        federation._check_files()
+        return federation
+
+    def shard(self, client_id: int, split: Split) -> Samples:
+        """Map one client's training or test samples."""
+        counts = self.manifest.train_counts if split == "train" else self.manifest.test_counts
+        return self._read(_stem(client_id, split), counts[client_id])
+
+    def global_test(self) -> Samples:
+        """Map the global test set."""
+        assert self.manifest.global_counts is not None
+        return self._read(_GLOBAL_TEST, self.manifest.global_counts)
+
+    def _read(self, stem: str, counts: list[int]) -> Samples:
+        try:
+            x = np.load(self.path / f"{stem}_x.npy", mmap_mode="r")
+            samples = Samples(x, np.load(self.path / f"{stem}_y.npy"), self.manifest.normalisation)
+            if samples.label_counts(len(counts)).tolist() != counts:
+                raise ValueError("the labels are not those that the manifest counts")
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"{self.path / stem}_*.npy is damaged: {error}") from None
+        return samples
+
+    def _check_files(self) -> None:
+        manifest = self.manifest
+        sizes = {
+            _stem(client_id, split): sum(counts)
+            for split, table in zip(
+                SPLITS, (manifest.train_counts, manifest.test_counts), strict=True
+            )
+            for client_id, counts in enumerate(table)
+        }
+        if manifest.global_counts is not None:
+            sizes[_GLOBAL_TEST] = sum(manifest.global_counts)
+        for stem, n in sizes.items():
+            for suffix, least in (("x", n * math.prod(manifest.input_shape)), ("y", n * 8)):
+                file = self.path / f"{stem}_{suffix}.npy"
+                if not file.is_file() or file.stat().st_size <= least:
+                    raise InputError(
+                        f"{file} is missing or cut short: the manifest lists {n} samples there. "
+                        f"Delete {self.path} and prepare it again."
+                    )
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a folder that holds anything but a federation."""
+    taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    if taken and not (path / MANIFEST).is_file():
+        raise InputError(f"{path} exists and is not a federation. Choose another --out.")
+
+
+def write_federation(
+    path: Path,
+    description: Description,
+    clients: Iterable[tuple[Samples, Samples]],
+    global_test: Samples,
+) -> PreparedFederation:
+    """Store each client's (train, test), one at a time. The folder appears only when it is whole.
+
+    If `path` already holds the same federation it is kept; a different one is never replaced.
+    """
+    check_destination(path)
+    partial, digest = partial_path(path), Digest()
+
+    def store(stem: str, samples: Samples) -> list[int]:
+        (partial / stem).parent.mkdir(parents=True, exist_ok=True)
+        np.save(partial / f"{stem}_x.npy", np.ascontiguousarray(samples.x))
+        np.save(partial / f"{stem}_y.npy", samples.y)
+        digest.add(samples)
+        return [int(n) for n in samples.label_counts(len(description.class_names))]
+
+    try:
+        counts = [
+            (store(_stem(k, "train"), train), store(_stem(k, "test"), test))
+            for k, (train, test) in enumerate(clients)
+        ]
+        global_counts = store(_GLOBAL_TEST, global_test)
+        manifest = Manifest(
+            **dict(description),
+            input_shape=global_test.x.shape[1:],
+            digest=str(digest),
+            train_counts=[train for train, _ in counts],
+            test_counts=[test for _, test in counts],
+            global_counts=global_counts,
+        )
+        write_bytes(partial / MANIFEST, manifest.model_dump_json().encode())
+        _publish(partial, path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    federation = PreparedFederation.open(path)
+    if federation.manifest.digest != manifest.digest:
+        raise InputError(
+            f"{path} holds a different federation. Delete it, or choose another --out."
+        )
+    return federation
+
+
+def _publish(partial: Path, path: Path) -> None:
+    try:
+        partial.rename(path)
+    except OSError:
+        # An earlier or a simultaneous job has made it; the caller compares the two.
+        if not (path / MANIFEST).is_file():
+            raise

@@ -1,0 +1,35 @@
+"""The named settings of the benchmark, from configs/settings.toml."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import fedbench
+from fedbench.config import Options
+
+
+class Setting(Options):
+    """How one federation is made, and the default options of runs on it."""
+
+    name: str
+    reference_name: str | None = None
+    source: Literal["digits", "cifar10", "cifar100", "fedrs"]
+    num_clients: int
+    #: The Dirichlet concentration; FedRS comes with its clients.
+    alpha: float | None = None
+    seed: int = 1
+    defaults: dict[str, Any]
+
+
+@cache
+def settings() -> dict[str, Setting]:
+    """Return every setting by name."""
+    places = (Path(root, "configs", "settings.toml") for root in fedbench.__path__)
+    tables = tomllib.loads(next(filter(Path.is_file, places)).read_text(encoding="utf-8"))
+    return {name: Setting(name=name, **table) for name, table in tables.items()}
+
+
+def find_setting(name: str) -> Setting | None:
+    """Return the setting with this name, ours or the reference's."""
+    return next((s for s in settings().values() if name in (s.name, s.reference_name)), None)

@@ -1,0 +1,34 @@
+"""The errors that fedbench raises on purpose, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """An option, a file or a data set cannot be used. Nothing was started."""
+
+
+class RunError(RuntimeError):
+    """A run stopped before its end. It can be resumed once the cause is mended."""
+
+
+class RoundError(RunError):
+    """A `RunError` that says in which round it arose, and on whose side."""
+
+    def __str__(self) -> str:
+        when, who, cause = self.args
+        return f"{when}, {who}: {cause}"
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """Return " Did you mean ...?" with the nearest known name, or nothing if none is near."""
+    by_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_case, n=1)
+    return f" Did you mean {prefix}{by_case[nearest[0]]}?" if nearest else ""
+
+
+def listing(items: Iterable[object], most: int = 12) -> str:
+    """Join the first `most` items with commas, and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,54 @@
+"""Read the options of a run from a command line and from a TOML or JSON file."""
+
+import json
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedbench.arguments import Parser
+from fedbench.errors import InputError
+from fedbench.job import Pairs, all_fields, fields_for, method_of
+
+_LARGEST_FILE = 2**20  # bytes
+
+
+def parse_flags(argv: Sequence[str]) -> Pairs:
+    """Return the options in `[FILE] FLAGS`, in order, so that the last of each wins."""
+    flags = list(argv)
+    pairs = read_options(Path(flags.pop(0))) if flags and not flags[0].startswith("-") else []
+    # Which flags exist depends on the method.
+    first = Parser("fedbench run", add_help=False)
+    first.add_argument("--algorithm", "-algo")
+    method = method_of([*pairs, ("algorithm", first.parse_known_args(flags)[0].algorithm)])
+    parser = Parser(
+        "fedbench run",
+        f"Run one experiment. These are the flags of {method.__name__}; add --algorithm NAME for "
+        "another method's. Hyphens can stand for underscores, flags override the TOML or JSON "
+        "FILE, and a setting brings its own defaults.",
+        usage="%(prog)s [FILE] [FLAGS]",
+    )
+    fields = all_fields(method)
+    parser.add_options(fields, hidden=fields.keys() - fields_for(method).keys())
+    return [*pairs, *parser.read(flags).pairs]
+
+
+def read_options(path: Path) -> Pairs:
+    """Read a flat table of options. A run's own config.json gives that run again."""
+    if path.suffix.lower() not in (".toml", ".json"):
+        raise InputError(f"expected a .toml or .json file of options, or a flag, not {str(path)!r}")
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError("it is larger than 1 MiB")
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))  # UTF-8 or -16, with or without a mark
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        table = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    if not isinstance(table, dict):
+        raise InputError(f"{path} must hold one table of options")
+    pairs = list(table.items())
+    if "run_dir" in table:
+        own = fields_for(method_of(pairs))
+        return [(name, value) for name, value in pairs if name in own]
+    return pairs

@@ -1,0 +1,67 @@
+"""Named arrays and scalars: what a message carries, and what state consists of."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Scalar = bool | bytes | float | int | str
+
+_LAYOUT = "fedbench.layout"
+
+
+class Bundle:
+    """Groups of named arrays, such as `model` or `statistics`, and scalars beside them.
+
+    The arrays may be read-only views of shared memory. Replace them; never change them in place.
+    """
+
+    def __init__(self, scalars: Mapping[str, Scalar] | None = None, /, **groups: Arrays) -> None:
+        self.scalars = dict(scalars or {})
+        self.groups = groups
+
+    def __getitem__(self, group: str) -> Arrays:
+        return self.groups[group]
+
+    def __setitem__(self, group: str, arrays: Arrays) -> None:
+        self.groups[group] = arrays
+
+    def __contains__(self, group: str) -> bool:
+        return group in self.groups
+
+    def pack(self) -> tuple[list[Array], dict[str, Scalar]]:
+        """Return Flower's flat list of arrays, and scalars that also hold the names."""
+        layout = {group: list(arrays) for group, arrays in self.groups.items()}
+        flat = [array for arrays in self.groups.values() for array in arrays.values()]
+        return flat, {**self.scalars, _LAYOUT: json.dumps(layout)}
+
+    @classmethod
+    def unpack(cls, flat: Sequence[Array], scalars: Mapping[str, Scalar]) -> "Bundle":
+        """Undo `pack`."""
+        if _LAYOUT not in scalars:
+            raise ValueError("this message does not come from a fedbench strategy or client")
+        layout: dict[str, list[str]] = json.loads(str(scalars[_LAYOUT]))
+        arrays = iter(flat)
+        groups = {
+            group: dict(zip(names, islice(arrays, len(names)), strict=True))
+            for group, names in layout.items()
+        }
+        return cls({key: value for key, value in scalars.items() if key != _LAYOUT}, **groups)
+
+
+class Key:
+    """The scalars that the base strategy and the base client exchange."""
+
+    PHASE = "fedbench.phase"
+    STEP = "fedbench.step"
+    SEED = "fedbench.seed"
+    #: The tag of the state that the client must start from; empty if it has none yet.
+    LOAD = "fedbench.load"
+    #: The tag for its new state. The reply repeats it if the client did save any.
+    SAVE = "fedbench.save"
+    #: An older tag that a resumed run would need.
+    KEEP = "fedbench.keep"

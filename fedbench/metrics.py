@@ -1,0 +1,105 @@
+"""The 8 metrics, from per-client, per-class counts. NaN stands for undefined (0/0)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[np.int64]
+Ratios = NDArray[np.float64]
+
+#: Each metric's key in the result files, and its name in the tables.
+METRICS = {
+    "local_test_acc": "Local",
+    "global_balanced_test_acc": "Global",
+    "client_unseen_class_acc": "Unseen",
+    "rare_class_acc": "Rare",
+    "l25": "L@25",
+    "u25": "U@25",
+    "r25": "R@25",
+    "f25": "F@25",
+}
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What one evaluation found. Every table is [client, class]."""
+
+    train: Table
+    local_correct: Table
+    local_total: Table
+    global_correct: Table
+    global_total: Table
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One row of a run's record. Every result file and table derives from these."""
+
+    #: The training round t that it precedes; the final one repeats the last round's.
+    step: int
+    final: bool
+    counts: Counts
+    train_loss: float
+
+
+def rare_classes(train: Table, how_many: int) -> NDArray[np.bool_]:
+    """Mark each client's `how_many` smallest classes among those it holds; ties go to low ids."""
+    held = train > 0
+    order = np.argsort(np.where(held, train, np.iinfo(np.int64).max), axis=1, kind="stable")
+    rare: NDArray[np.bool_] = held & (np.argsort(order, axis=1) < how_many)
+    return rare
+
+
+def client_scores(counts: Counts, rare_class_k: int) -> dict[str, Ratios]:
+    """Return each client's local, unseen and rare accuracy, and its floor: the least of them."""
+    scores = {"local": _ratio(counts.local_correct.sum(1), counts.local_total.sum(1))}
+    for name, (correct, total) in _class_groups(counts, rare_class_k).items():
+        scores[name] = _ratio(correct, total)
+    return {**scores, "floor": np.fmin.reduce(list(scores.values()))}
+
+
+def compute_metrics(counts: Counts, rare_class_k: int) -> dict[str, float]:
+    """Return the 8 metrics, and the three numbers that say how the tails were taken."""
+    scores = client_scores(counts, rare_class_k)
+    pooled = {
+        name: float(_ratio(correct.sum(), total.sum()))
+        for name, (correct, total) in _class_groups(counts, rare_class_k).items()
+    }
+    recalls = _ratio(counts.global_correct, counts.global_total)
+    num_clients = len(counts.train)
+    tail = math.ceil(num_clients / 4)
+    return {
+        "local_test_acc": float(_ratio(counts.local_correct.sum(), counts.local_total.sum())),
+        "global_balanced_test_acc": _mean(np.array([_mean(row) for row in recalls])),
+        "client_unseen_class_acc": pooled["unseen"],
+        "rare_class_acc": pooled["rare"],
+        # Sorting puts the undefined values last.
+        "f25": _mean(np.sort(scores["floor"])[:tail]),
+        "l25": _mean(np.sort(scores["local"])[:tail]),
+        "u25": _mean(np.sort(scores["unseen"])[:tail]),
+        "r25": _mean(np.sort(scores["rare"])[:tail]),
+        "u25_defined_clients": float(np.count_nonzero(~np.isnan(scores["unseen"]))),
+        "f25_num_clients": float(num_clients),
+        "f25_tail_size": float(tail),
+    }
+
+
+def _class_groups(counts: Counts, rare_class_k: int) -> dict[str, tuple[Table, Table]]:
+    """Each client's (correct, total) on the global test samples of its unseen and rare classes."""
+    masks = {"unseen": counts.train == 0, "rare": rare_classes(counts.train, rare_class_k)}
+    return {
+        name: ((counts.global_correct * mask).sum(1), (counts.global_total * mask).sum(1))
+        for name, mask in masks.items()
+    }
+
+
+def _ratio(correct: Table | np.int64, total: Table | np.int64) -> Ratios:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(correct / total, dtype=np.float64)
+
+
+def _mean(values: Ratios) -> float:
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if len(defined) else math.nan

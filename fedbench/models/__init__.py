@@ -1,0 +1,1 @@
+"""Backbone + head models, and their exact fast forms."""

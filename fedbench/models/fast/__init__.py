@@ -1,0 +1,1 @@
+"""Exact rewrites that make convolutional models faster on small images."""

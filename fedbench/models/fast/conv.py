@@ -1,0 +1,88 @@
+"""A convolution that holds and computes only what its one input size makes matter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedbench.models.fast.matmul import Routes, convolve
+from fedbench.models.fast.taps import Axis, Taps
+
+#: Outputs with at most this many positions are faster as matrix products than with oneDNN.
+SMALL_MAP = 4
+
+
+def taps_of(conv: nn.Conv2d, size: tuple[int, int]) -> Taps:
+    """Return the geometry of `conv` on inputs of this height and width."""
+    rows, columns = (
+        Axis(size[i], conv.kernel_size[i], conv.stride[i], int(conv.padding[i])) for i in (0, 1)
+    )
+    return Taps(rows, columns)
+
+
+def is_small(taps: Taps) -> bool:
+    """Whether a CPU should compute this convolution as matrix products."""
+    return taps.rows.outputs * taps.columns.outputs <= SMALL_MAP
+
+
+class LiveConv2d(nn.Module):
+    """An `nn.Conv2d` cut down to its live taps.
+
+    Dead taps get no gradient from the loss, so decay, momentum, averaging and proximal terms
+    all keep them a multiple a·d₀ of their initial values d₀. The one parameter `dead` = a·‖d₀‖
+    stands for them: it obeys the same linear updates and adds the same amount to any norm.
+    """
+
+    def __init__(self, conv: nn.Conv2d, taps: Taps) -> None:
+        super().__init__()
+        self.taps = taps
+        self.routes = Routes.of(taps) if is_small(taps) else None
+        kernel = conv.weight.detach().cpu()
+        live = kernel[taps.window].clone(memory_format=torch.channels_last)
+        self.weight = nn.Parameter(live, conv.weight.requires_grad)
+        self.bias = conv.bias
+        self.dead: nn.Parameter | None = None
+        if taps.has_dead:
+            # Plain attributes, not buffers: they are never sent, and never moved to a device.
+            self.initial_dead = kernel.clone()
+            self.initial_dead[taps.window] = 0
+            self.initial_norm = self.initial_dead.double().norm().to(kernel.dtype)
+            self.dead = nn.Parameter(self.initial_norm.clone(), conv.weight.requires_grad)
+
+    def full_kernel(self, live: Tensor, dead: Tensor) -> Tensor:
+        """Return the stock kernel that these values of `weight` and `dead` stand for."""
+        kernel = self.initial_dead * (dead / self.initial_norm if self.initial_norm else 0)
+        kernel[self.taps.window] = live
+        return kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Convolve a batch of the size that the layer was built for."""
+        rows, columns = self.taps.rows, self.taps.columns
+        if x.shape[2:] != (rows.size, columns.size):
+            raise ValueError(
+                f"this layer is for {rows.size}×{columns.size} maps, not {tuple(x.shape[2:])}"
+            )
+        weight = self.weight if self.dead is None else _with_zero_gradient(self.weight, self.dead)
+        # On a GPU the many small products would each cost a kernel launch.
+        if self.routes is None or x.device.type != "cpu":
+            padded = functional.pad(x, (*columns.live_padding, *rows.live_padding))
+            return functional.conv2d(padded, weight, self.bias, (rows.stride, columns.stride))
+        output = convolve(x, weight, self.routes)
+        return output if self.bias is None else output + self.bias[:, None, None]
+
+
+def _with_zero_gradient(weight: Tensor, dead: Tensor) -> Tensor:
+    """Return `weight`, giving `dead` a zero gradient: optimizers skip a parameter that has none."""
+    tied: Tensor = _Tie.apply(weight, dead)
+    return tied
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, dead: Tensor) -> Tensor:
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_zeros(())

@@ -1,0 +1,60 @@
+"""Fold each BatchNorm into the convolution before it, for evaluation."""
+
+import copy
+from collections import Counter
+
+import torch
+from torch import fx, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from fedbench.models.fast.conv import LiveConv2d
+
+
+def fold(backbone: nn.Module) -> nn.Module:
+    """Return an evaluation-mode copy of `backbone` with the same outputs and fewer layers."""
+    folded = copy.deepcopy(backbone).eval().requires_grad_(False)
+    for conv_name, norm_name in _foldable(folded):
+        conv, norm = folded.get_submodule(conv_name), folded.get_submodule(norm_name)
+        assert isinstance(conv, nn.Conv2d | LiveConv2d)
+        assert isinstance(norm, nn.BatchNorm2d)
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
+        with torch.no_grad():
+            conv.weight, conv.bias = fuse_conv_bn_weights(
+                conv.weight,
+                conv.bias,
+                norm.running_mean,
+                norm.running_var,
+                norm.eps,
+                norm.weight,
+                norm.bias,
+            )
+        folded.set_submodule(norm_name, nn.Identity())
+    return folded
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, LiveConv2d) or super().is_leaf_module(m, module_qualified_name)
+
+
+def _foldable(backbone: nn.Module) -> list[tuple[str, str]]:
+    """Name the pairs in which a convolution feeds a BatchNorm and nothing else."""
+    try:
+        graph = _Tracer().trace(backbone)
+    except (fx.proxy.TraceError, TypeError, RuntimeError):
+        return []  # Its control flow depends on the data, so no pair is certain.
+    calls = {node: str(node.target) for node in graph.nodes if node.op == "call_module"}
+    times_called = Counter(calls.values())
+    layers = {
+        node: backbone.get_submodule(name)
+        for node, name in calls.items()
+        if times_called[name] == 1
+    }
+    return [
+        (calls[source], calls[node])
+        for node, layer in layers.items()
+        if type(layer) is nn.BatchNorm2d and layer.track_running_stats
+        for source in node.all_input_nodes
+        if type(layers.get(source)) in (nn.Conv2d, LiveConv2d) and len(source.users) == 1
+    ]

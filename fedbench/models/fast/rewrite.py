@@ -1,0 +1,85 @@
+"""Derive a model's fast form from the model and its input size, and map its weights back."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedbench.models.fast.conv import LiveConv2d, is_small, taps_of
+from fedbench.models.model import Model
+
+
+def accelerate(model: Model, input_shape: tuple[int, ...]) -> Model:
+    """Return a copy of `model` that computes the same function, and gradients, faster.
+
+    Its state dict has the same keys, except that a kernel with dead taps is cut down to the live
+    ones and followed by a scalar `dead`. It is the same on every device.
+    """
+    fast = copy.deepcopy(model)
+    uses = Counter(id(weight) for _, weight in fast.named_parameters(remove_duplicate=False))
+    for name, sizes in _input_sizes(fast, input_shape).items():
+        conv = fast.get_submodule(name)
+        assert isinstance(conv, nn.Conv2d)
+        conv.weight.data = conv.weight.data.clone(memory_format=torch.channels_last)
+        if _is_plain(conv) and len(sizes) == 1 and uses[id(conv.weight)] == 1:
+            taps = taps_of(conv, sizes.pop())
+            if taps.has_dead or is_small(taps):
+                fast.set_submodule(name, LiveConv2d(conv, taps))
+    return fast
+
+
+def full_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Turn a state dict of `model`, fast or not, into that of the stock model."""
+    full = dict(state)
+    for name, conv in _cut_down(model).items():
+        if f"{name}.dead" in full:
+            full[f"{name}.weight"] = conv.full_kernel(
+                full[f"{name}.weight"], full.pop(f"{name}.dead")
+            )
+    return full
+
+
+def dead_counts(model: nn.Module) -> dict[str, int]:
+    """Return, for each `dead` scalar in the state dict, how many weights it stands for."""
+    return {
+        f"{name}.dead": conv.initial_dead.numel() - conv.weight.numel()
+        for name, conv in _cut_down(model).items()
+    }
+
+
+def _cut_down(model: nn.Module) -> dict[str, LiveConv2d]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, LiveConv2d) and module.dead is not None
+    }
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    return (
+        conv.groups == 1
+        and conv.dilation == (1, 1)
+        and conv.padding_mode == "zeros"
+        and not isinstance(conv.padding, str)
+    )
+
+
+def _input_sizes(model: Model, shape: tuple[int, ...]) -> dict[str, set[tuple[int, int]]]:
+    """Run one blank input through the model and note the maps that each convolution gets."""
+    sizes: dict[str, set[tuple[int, int]]] = defaultdict(set)
+    names = {module: name for name, module in model.named_modules() if type(module) is nn.Conv2d}
+
+    def note(conv: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        assert isinstance(conv, nn.Conv2d)
+        sizes[names[conv]].add((inputs[0].shape[-2], inputs[0].shape[-1]))
+
+    hooks = [conv.register_forward_pre_hook(note) for conv in names]
+    training = model.training
+    with torch.no_grad():
+        model.eval()(next(model.parameters()).new_zeros(1, *shape))
+    model.train(training)
+    for hook in hooks:
+        hook.remove()
+    return sizes

@@ -1,0 +1,1 @@
+"""The server loop, the three transports and the Flower apps."""

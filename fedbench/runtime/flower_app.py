@@ -1,0 +1,130 @@
+"""The `ServerApp` and `ClientApp` behind `flwr run` and `--runtime flower`.
+
+Flower's run config must be declared in advance, so it has two keys: `config`, a file of options,
+and `flags`, a command line that overrides it.
+"""
+
+import shlex
+from functools import lru_cache
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+from flwr.client import Client
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
+from flwr.common import GetPropertiesIns
+from flwr.common.constant import ErrorCode
+from flwr.server import History, Server, ServerAppComponents, SimpleClientManager
+from flwr.serverapp import ServerApp
+
+from fedbench.errors import InputError
+from fedbench.flags import parse_flags, read_options
+from fedbench.job import Job, Pairs
+from fedbench.runtime.console import Console
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.launch import ready, report
+from fedbench.runtime.process import repeatable
+from fedbench.runtime.relay import Relay
+from fedbench.runtime.resources import resolve_device
+from fedbench.runtime.server import RunServer, node_failure
+from fedbench.runtime.transport import Transport
+from fedbench.runtime.worker import Worker, cause_of
+from fedbench.strategies.roster import wait_for_nodes
+
+#: Each message under way holds a thread that polls Flower.
+_MOST_MESSAGES = 256
+
+
+def _run_config(context: Context) -> tuple[str, str]:
+    return str(context.run_config["config"]), str(context.run_config["flags"])
+
+
+def _options(file: str, flags: str) -> Pairs:
+    try:
+        argv = shlex.split(flags)
+    except ValueError as error:
+        raise InputError(f"cannot read the flags {flags!r}: {error}") from None
+    return [*(read_options(Path(file)) if file else []), *parse_flags(argv), ("runtime", "flower")]
+
+
+class _AppServer(Server):
+    """Builds the run inside `fit`, which is the first place where Flower's nodes can be reached."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(client_manager=SimpleClientManager())
+        self._context = context
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        # `--runtime flower` declares one more key: the file through which it follows the run.
+        if events := self._context.run_config.get("events"):
+            with Relay(Path(str(events))) as relay:
+                self._run(_options(*_run_config(self._context)), relay)
+        else:
+            pairs = _options(*_run_config(self._context))
+            console = Console(quiet=Job.of(pairs).run.quiet)
+            report(self._run(pairs, console), console)
+        return History(), 0.0
+
+    def _run(self, pairs: Pairs, console: Console) -> Experiment:
+        experiment = Experiment.load(pairs, console)
+        if (model := ready(experiment, console)) is not None:
+            self._probe()
+            transport = Transport(self._client_manager, _MOST_MESSAGES)
+            run = RunServer(experiment, model, transport, console)
+            run.fit(run.strategy.num_rounds, timeout=None)
+        return experiment
+
+    def _probe(self) -> None:
+        """Ask one node first: with too few nodes, the handshake would wait in vain."""
+        node = wait_for_nodes(self._client_manager, 1)[0]
+        try:
+            node.get_properties(GetPropertiesIns({}), timeout=None, group_id=0)
+        except ValueError as error:
+            raise InputError(node_failure(error)) from None
+
+
+@lru_cache(maxsize=1)
+def _node(file: str, flags: str) -> tuple[Experiment, Worker, str]:
+    """Build what a process keeps between messages. Flower has chosen its GPU, if any."""
+    experiment = Experiment.load(_options(file, flags), _Silent())
+    device = resolve_device(experiment.job.run.device)
+    return experiment, Worker(experiment, device), device
+
+
+class _Silent(Console):
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+
+    def warn(self, text: str) -> None:
+        """Leave it to the server, which has the same options."""
+
+
+def _client_fn(context: Context) -> Client:
+    experiment, worker, _ = _node(*_run_config(context))
+    num_clients = experiment.federation.manifest.num_clients
+    if (nodes := context.node_config.get("num-partitions", num_clients)) != num_clients:
+        raise InputError(
+            f"{experiment.setting} has {num_clients} clients, but Flower runs {nodes} SuperNodes. "
+            f"Pass --federation-config 'num-supernodes={num_clients}' to `flwr run`."
+        )
+    client_id = int(context.node_config["partition-id"])
+    return worker.client(client_id, experiment.folder.client_states).to_client()
+
+
+def _pin_and_explain(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Compute with the run's threads, and report a failure in our own words."""
+    try:
+        experiment, _, device = _node(*_run_config(context))
+        with repeatable(experiment.job.run.threads, device):
+            return call_next(message, context)
+    except Exception as error:
+        reason = cause_of(error)
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def _server_fn(context: Context) -> ServerAppComponents:
+    return ServerAppComponents(server=_AppServer(context))
+
+
+server = ServerApp(server_fn=_server_fn)
+client = ClientApp(client_fn=_client_fn, mods=[_pin_and_explain])

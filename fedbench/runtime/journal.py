@@ -1,0 +1,100 @@
+"""Write a run into its folder as it goes: checkpoints, resume points, and at last the results."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from fedbench.files import sync, write_json
+from fedbench.models.fast.rewrite import full_state
+from fedbench.models.model import Model
+from fedbench.runtime.transport import Transport
+from fedbench.storage.checkpoints import save_checkpoint
+from fedbench.storage.results import final_metrics, write_detail, write_summary
+from fedbench.storage.resume import Progress, read_resume_point, write_resume_point
+from fedbench.storage.run_folder import RunFolder
+from fedbench.strategies.base import TRAIN
+from fedbench.strategies.evaluation import EvaluationStrategy
+from fedbench.training.tensors import to_tensor
+
+#: The share of a run's time that resume points may take.
+RESUME_BUDGET = 0.03
+
+
+class Journal:
+    """One attempt at a run. It starts from the folder's resume point, if there is one."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: dict[str, Any],
+        model: Model,
+        strategy: EvaluationStrategy,
+        transport: Transport,
+    ) -> None:
+        self._folder, self._config, self._model = folder, config, model
+        self._method, self._transport = strategy.strategy, transport
+        self.progress = Progress()
+        if folder.resume_point.exists():
+            snapshot, self.progress = read_resume_point(folder.resume_point)
+            self._method.restore(snapshot)
+        folder.client_states.retain(self._method.tags)
+        strategy.evaluations = self.progress.evaluations
+        self._saved_tags = dict(self._method.tags)
+        self._saved_rows = 0
+        self._started = time.monotonic() - self.progress.seconds
+        self._next_point = 0.0
+
+    def after_round(self, server_round: int) -> None:
+        """Record that Flower's round `server_round`, and its evaluation, are over."""
+        progress, last = self.progress, server_round == self._method.num_rounds
+        progress.rounds_done = server_round
+        if progress.evaluations and not progress.timestamp:
+            progress.timestamp = datetime.now().astimezone().isoformat(timespec="seconds")
+        exchange, every = self._method.exchange(server_round), self._config["ckpt_every"]
+        ends_training = exchange.step == self._config["global_rounds"]
+        if every and exchange.phase == TRAIN and (exchange.step % every == 0 or ends_training):
+            self._save_model(self._folder.checkpoint(exchange.step), exchange.step)
+        if last:
+            self._write_results(exchange.step)
+        elif (began := time.monotonic()) >= self._next_point:
+            self._write_resume_point()
+            self._next_point = began + (time.monotonic() - began) / RESUME_BUDGET
+
+    def _save_model(self, path: Path, step: int) -> None:
+        state = {name: to_tensor(array) for name, array in self._method.state["model"].items()}
+        facts = {key: self._config[key] for key in ("algorithm", "model", "dataset", "seed")}
+        save_checkpoint(path, full_state(self._model, state), step=step, **facts)
+
+    def _write_resume_point(self) -> None:
+        """Write clients' new states, then the file that names them, then drop the old ones."""
+        folder, tags = self._folder, dict(self._method.tags)
+        changed = dict(tags.items() - self._saved_tags.items())
+        self._transport.persist(changed)
+        for client_id, tag in changed.items():
+            sync(folder.client_states.path(client_id, tag))
+        self.progress.seconds = time.monotonic() - self._started
+        write_resume_point(folder.resume_point, self._method.snapshot(), self.progress)
+        self._saved_tags = tags
+        folder.client_states.retain(tags)
+        self._write_detail()
+
+    def _write_detail(self) -> None:
+        rows = self.progress.evaluations
+        if len(rows) > self._saved_rows:
+            write_detail(self._folder.detail, self._config, self.progress.timestamp, rows)
+            self._saved_rows = len(rows)
+
+    def _write_results(self, step: int) -> None:
+        folder, progress = self._folder, self.progress
+        self._write_detail()
+        write_summary(folder.summary, self._config, progress.timestamp, progress.evaluations)
+        self._save_model(folder.terminal, step)
+        write_json(folder.timing, {"seconds": time.monotonic() - self._started})
+        metrics = final_metrics(
+            progress.evaluations[-1],
+            self._config["rare_class_k"],
+            progress.total_comm_bytes,
+            progress.wire_bytes,
+        )
+        write_json(folder.metrics, metrics)  # Last: it marks the run as finished.

@@ -1,0 +1,106 @@
+"""Take a run from its options to its result, on the runtime that it asks for."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedbench.flags import read_options
+from fedbench.job import Job, Pairs
+from fedbench.models.model import Model
+from fedbench.runtime.console import Console
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.flower_launch import run_on_flower
+from fedbench.runtime.process import repeatable
+from fedbench.runtime.ray_cluster import private_ray
+from fedbench.runtime.resources import Allocation, gpu_positions
+from fedbench.runtime.server import RunServer
+from fedbench.runtime.transport import InlineTransport, Transport
+from fedbench.storage.run_folder import read_json
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run: its folder, and its metrics.json (fractions; None where undefined)."""
+
+    path: Path
+    metrics: dict[str, float | None]
+
+
+def run(file: str | Path | None = None, /, **options: Any) -> RunResult:
+    """Run one experiment and write its run folder, as `fedbench run` does.
+
+    Args:
+        file: a TOML or JSON file of options.
+        **options: the command's flags, without their dashes. They override the file.
+
+    Raises:
+        InputError: an option or a file is unusable. No run folder was made.
+        RunError: the run failed. `resume=True` continues it.
+    """
+    return launch([*(read_options(Path(file)) if file else []), *options.items()])
+
+
+def launch(pairs: Pairs) -> RunResult:
+    """Check everything that can be checked, then run what is left to run."""
+    options = Job.of(pairs).run
+    allocation = Allocation.of(options)  # Before any data is fetched for a device that is absent.
+    with closing(Console(quiet=options.quiet)) as console:
+        experiment = Experiment.load(pairs, console)
+        if (model := ready(experiment, console)) is not None:
+            if options.runtime == "flower":
+                run_on_flower(experiment, allocation, console)
+            else:
+                with _transport(experiment, allocation, model) as transport:
+                    server = RunServer(experiment, model, transport, console)
+                    server.fit(server.strategy.num_rounds, timeout=None)
+    return report(experiment, console)
+
+
+def ready(experiment: Experiment, console: Console) -> Model | None:
+    """Return the server's initial model, or None if the run is already finished."""
+    folder = experiment.folder
+    folder.check(experiment.identity(), resume=experiment.job.run.resume)
+    if folder.finished:
+        console.say("This run is already finished.")
+        folder.tidy()
+        return None
+    model = experiment.model(with_backbone=True)
+    experiment.strategy(model)  # It checks its own options.
+    for warning in experiment.warnings(model):
+        console.warn(warning)
+    return model
+
+
+def report(experiment: Experiment, console: Console) -> RunResult:
+    """Show the results as the folder has them."""
+    folder, job = experiment.folder, experiment.job
+    result = RunResult(folder.path, read_json(folder.metrics))
+    console.say(
+        f"\nAll {job.run.num_clients} clients, scored after the last exchange "
+        f"with {job.method.client.predicts_with}:"
+    )
+    console.table(result.metrics)
+    console.say(f"Results are in {folder.path}")
+    return result
+
+
+@contextmanager
+def _transport(experiment: Experiment, allocation: Allocation, model: Model) -> Iterator[Transport]:
+    options, device = experiment.job.run, allocation.device
+    if options.runtime == "inline":
+        with repeatable(options.threads, device):
+            index = f":{gpu_positions(options)[0]}" if device == "cuda" else ""
+            yield InlineTransport(experiment, device + index)
+        return
+    num_clients = experiment.federation.manifest.num_clients
+    workers = allocation.workers(options, num_clients)
+    # Room for a round's replies, and for each sender's state before and after.
+    in_flight = int(num_clients * experiment.job.strategy.join_ratio) + workers
+    store_bytes = 3 * in_flight * sum(tensor.nbytes for tensor in model.state_dict().values())
+    with private_ray(workers * options.threads, allocation.gpus, store_bytes):
+        from fedbench.runtime.ray_transport import RayTransport
+
+        with closing(RayTransport(experiment, allocation, workers)) as transport:
+            yield transport

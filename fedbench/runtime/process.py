@@ -1,0 +1,71 @@
+"""Process-wide settings that a run needs, each put back when it ends."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from threadpoolctl import threadpool_limits
+
+#: No telemetry, no update check, no installing of dependencies, and Ray on loopback alone.
+QUIET = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+#: Ray's sockets lie about 75 characters below its folder, and a socket's path has at most 103.
+_LONGEST_TEMP = 10
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def make_scratch_home() -> Path:
+    """Make a temporary folder to serve as HOME while Ray starts, and to hold its files.
+
+    Ray asks cloud metadata addresses where it runs, and has no switch for that. It skips the
+    probe only if it finds this file in HOME.
+    """
+    long = len(tempfile.gettempdir()) > _LONGEST_TEMP and os.access("/tmp", os.W_OK)
+    home = Path(tempfile.mkdtemp(prefix="fedbench", dir="/tmp" if long else None))
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
+@contextmanager
+def repeatable(threads: int, device: str = "cpu") -> Iterator[None]:
+    """Fix what rounding depends on: the threads of PyTorch and BLAS, and a GPU's kernels."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(threadpool_limits(threads))
+        torch.set_num_threads(threads)
+        if device == "cuda":
+            stack.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}))
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = False
+            stack.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        yield

@@ -1,0 +1,179 @@
+"""Clients on persistent Ray actors. Arrays and states go through the object store as they are."""
+
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import ray
+from flwr.common import Parameters
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+
+from fedbench.errors import InputError, RunError
+from fedbench.messages import Array, Bundle, Key, Scalar
+from fedbench.parameters import ArrayParameters, arrays_of
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.process import repeatable
+from fedbench.runtime.resources import Allocation
+from fedbench.runtime.transport import DirectTransport
+from fedbench.runtime.worker import Worker, explained
+from fedbench.storage.bundles import write_bundle
+
+RETRIES = 2
+_POLL = 0.2  # seconds before a waiting thread looks whether the run has stopped
+_Reference = Any
+
+
+class _Passenger:
+    """A store for one call: the state arrives with the message and leaves with the reply."""
+
+    def __init__(self, state: Bundle | None) -> None:
+        self._arrived = state
+        self.saved: Bundle | None = None
+
+    def load(self, client_id: int, tag: str) -> Bundle:
+        assert self._arrived is not None
+        return self._arrived
+
+    def save(self, client_id: int, tag: str, state: Bundle, keep: set[str]) -> None:
+        self.saved = state
+
+
+class _Actor:
+    """Runs any client. It holds no client's state, so it can die without loss."""
+
+    def __init__(self, experiment: Experiment, device: str) -> None:
+        self._settings = ExitStack()  # They hold for the life of the process.
+        self._settings.enter_context(repeatable(experiment.job.run.threads, device))
+        self._worker = Worker(experiment, device)
+
+    def gpus(self) -> list[str]:
+        return [str(gpu) for gpu in ray.get_gpu_ids()]
+
+    def call(
+        self,
+        method: str,
+        client_id: int,
+        arrays: list[Array],
+        config: dict[str, Scalar],
+        state: Bundle | None,
+    ) -> tuple[Any, list[Array] | None, Bundle | None]:
+        """Return (the small part of the answer, its arrays, the new state) as three objects."""
+        store = _Passenger(state)
+        with explained():
+            client = self._worker.client(client_id, store)
+            if method == "get_properties":
+                return client.get_properties(config), None, None
+            if method == "evaluate":
+                return client.evaluate(arrays, config), None, None
+            upload, num_samples, scalars = client.fit(arrays, config)
+        return (num_samples, scalars), upload, store.saved
+
+
+class RayTransport(DirectTransport):
+    """A pool of actors, each with 1/k of a GPU or its own cores, which the proxies borrow."""
+
+    def __init__(self, experiment: Experiment, allocation: Allocation, workers: int) -> None:
+        super().__init__(experiment.federation.manifest.num_clients, concurrency=workers)
+        needs = {"CPU": experiment.job.run.threads, "GPU": allocation.gpu_share(workers)}
+        resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+        for kind, share in needs.items():
+            if workers * share > (found := resources.get(kind, 0)) + 1e-9:
+                raise InputError(f"Ray has {found:g} {kind}s, too few for --workers {workers}")
+        actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_Actor)
+        self._spawn: Callable[[], Any] = lambda: actor.remote(experiment, allocation.device)
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._closed = threading.Event()
+        self._folder = experiment.folder.client_states
+        # States that are newer than the last resume point, or were used since.
+        self._states: dict[tuple[int, str], _Reference] = {}
+        self._downloads: dict[int, tuple[Parameters, _Reference]] = {}
+        self._putting = threading.Lock()
+        actors = [self._spawn() for _ in range(workers)]
+        for started in actors:
+            self._idle.put(started)
+        try:
+            #: The GPUs that each worker was given.
+            self.placement = [self._wait(started.gpus.remote()) for started in actors]
+        except RayError as error:
+            raise RunError(f"a Ray worker could not start: {error}") from error
+
+    def call(
+        self, method: str, client_id: int, parameters: Parameters, config: dict[str, Scalar]
+    ) -> Any:
+        """Call the client on an idle actor. If that dies, replace it and try again."""
+        actor = self._borrow()
+        try:
+            arguments = (method, client_id, self._put(parameters), config)
+            state = self._state(client_id, str(config.get(Key.LOAD, "")))
+            for attempt in range(RETRIES + 1):
+                small, arrays, saved = actor.call.options(num_returns=3).remote(*arguments, state)
+                try:
+                    answer = self._wait(small)
+                    break
+                except (RayActorError, OutOfMemoryError) as error:
+                    if attempt == RETRIES:
+                        raise RunError(
+                            f"its worker died {attempt + 1} times; if memory ran out, lower "
+                            f"--workers. Ray says: {str(error).strip().splitlines()[0]}"
+                        ) from error
+                    ray.kill(actor)
+                    actor = self._spawn()
+        except RayTaskError as error:
+            raise RunError(str(error.cause)) from None
+        except RayError as error:
+            raise RunError(str(error)) from error
+        finally:
+            self._idle.put(actor)
+        if method != "fit":
+            return answer
+        num_samples, scalars = answer
+        if Key.SAVE in scalars:
+            self._states[client_id, scalars[Key.SAVE]] = saved
+        return ArrayParameters(lambda: ray.get(arrays)), num_samples, scalars
+
+    def commit(self, tags: Mapping[int, str]) -> None:
+        """Release the downloads, and the states that were replaced or not accepted."""
+        self._downloads.clear()
+        self._states = {key: ref for key, ref in self._states.items() if tags.get(key[0]) == key[1]}
+
+    def persist(self, tags: Mapping[int, str]) -> None:
+        """Write out the states that are not yet in the run's folder."""
+        for key in tags.items():
+            if not (path := self._folder.path(*key)).exists():
+                write_bundle(path, self._wait(self._states[key]), durable=False)
+
+    def close(self) -> None:
+        """End the actors once no thread is inside Ray any more, which would crash its shutdown."""
+        self._closed.set()
+        with suppress(queue.Empty):
+            for _ in range(self.concurrency):
+                ray.kill(self._idle.get(timeout=5))
+
+    def _borrow(self) -> Any:
+        while not self._closed.is_set():
+            with suppress(queue.Empty):
+                actor = self._idle.get(timeout=_POLL)
+                if not self._closed.is_set():
+                    return actor
+                self._idle.put(actor)
+        raise RunError("the run has stopped")
+
+    def _wait(self, reference: _Reference) -> Any:
+        while not ray.wait([reference], timeout=_POLL)[0]:
+            if self._closed.is_set():
+                raise RunError("the run has stopped")
+        return ray.get(reference)
+
+    def _put(self, parameters: Parameters) -> _Reference:
+        """Put each distinct download in the object store once."""
+        with self._putting:
+            if id(parameters) not in self._downloads:
+                self._downloads[id(parameters)] = parameters, ray.put(arrays_of(parameters))
+            return self._downloads[id(parameters)][1]
+
+    def _state(self, client_id: int, tag: str) -> _Reference:
+        if tag and (client_id, tag) not in self._states:
+            self._states[client_id, tag] = ray.put(self._folder.load(client_id, tag))
+        return self._states.get((client_id, tag))

@@ -1,0 +1,100 @@
+"""What this process was allotted, and how many workers that makes."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fedbench.config import RunOptions
+from fedbench.errors import InputError
+
+#: Workers on one GPU unless `--workers` says otherwise. Not yet tuned on a GPU.
+WORKERS_PER_GPU = 4
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The cores and the GPUs that a run may use. GPUs are named as CUDA_VISIBLE_DEVICES does."""
+
+    device: str
+    cores: int
+    gpus: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, options: RunOptions) -> "Allocation":
+        """Resolve `--device` and `--device_id` on this machine."""
+        device = resolve_device(options.device)
+        gpus = [visible_gpus()[i] for i in gpu_positions(options)] if device == "cuda" else []
+        return cls(device, usable_cores(), tuple(gpus))
+
+    def workers(self, options: RunOptions, num_clients: int) -> int:
+        """Return how many clients compute at once."""
+        fit = max(1, self.cores // options.threads)
+        if self.gpus:
+            fit = max(len(self.gpus), min(fit, WORKERS_PER_GPU * len(self.gpus)))
+        return min(options.workers or (1 if self.device == "mps" else fit), num_clients)
+
+    def gpu_share(self, workers: int) -> float:
+        """Return 1/k for k workers a GPU, rounded down to what Ray counts in. Shares never span."""
+        if not self.gpus:
+            return 0.0
+        return 10_000 // math.ceil(workers / len(self.gpus)) / 10_000
+
+
+def resolve_device(asked: str) -> str:
+    """Return cpu, cuda or mps. A device that is not there is an error, never a fallback."""
+    if asked == "auto":
+        return "cuda" if visible_gpus() else "cpu"
+    if (asked == "cuda" and not visible_gpus()) or (
+        asked == "mps" and not torch.mps.is_available()
+    ):
+        raise InputError(f"--device {asked}: PyTorch sees no such device here. Use --device cpu.")
+    return asked
+
+
+def visible_gpus() -> list[str]:
+    """Name the GPUs that this process may use."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in listed.split(",")] if listed else map(str, range(count))
+    return list(names)[:count]
+
+
+def gpu_positions(options: RunOptions) -> list[int]:
+    """Read `--device_id` as positions among the visible GPUs, so it cannot leave an allocation."""
+    count = len(visible_gpus())
+    if options.device_id is None:
+        return list(range(count))
+    positions = list(dict.fromkeys(map(int, options.device_id.split(","))))
+    if max(positions) >= count:
+        raise InputError(f"--device_id {options.device_id}: the visible GPUs are 0 to {count - 1}")
+    return positions
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Return the least of what the affinity mask, the control groups and SLURM allow."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1, *_cgroup_limits(root)]
+    slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if slurm.isdecimal():
+        limits.append(int(slurm))
+    return max(1, min(limits))
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Yield the CPU quota of this process's control groups and their parents, version 1 or 2."""
+    membership, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (mount / controllers / part for part in (group, *group.parents)):
+            for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+                with suppress(OSError, ValueError):  # No such file, or "max".
+                    text = " ".join((folder / name).read_text() for name in files)
+                    quota, period = map(int, text.split())
+                    if quota > 0:
+                        yield quota // period

@@ -1,0 +1,156 @@
+"""Flower's `Server`, with resume points, stopping, and failures that name round and client."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from flwr.common import Code
+from flwr.server import History, Server
+from flwr.server.client_proxy import ClientProxy
+
+from fedbench.errors import RoundError, RunError
+from fedbench.metrics import METRICS
+from fedbench.models.model import Model
+from fedbench.runtime.console import Console, percent
+from fedbench.runtime.dispatch import dispatch
+from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.journal import Journal
+from fedbench.runtime.process import repeatable
+from fedbench.runtime.traffic import Traffic
+from fedbench.runtime.transport import Transport
+from fedbench.runtime.worker import cause_of
+from fedbench.strategies.base import Exchange
+from fedbench.strategies.evaluation import EvaluationStrategy
+
+
+class RunServer(Server):
+    """Runs one experiment over any transport, into its run folder."""
+
+    strategy: EvaluationStrategy
+
+    def __init__(
+        self, experiment: Experiment, model: Model, transport: Transport, console: Console
+    ) -> None:
+        super().__init__(client_manager=transport.manager, strategy=experiment.strategy(model))
+        self._experiment, self._model = experiment, model
+        self._transport, self._console = transport, console
+        self._method = self.strategy.strategy
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        """Run the rounds that are left. The folder is made only once every client has answered."""
+        experiment, folder = self._experiment, self._experiment.folder
+        with repeatable(experiment.job.run.threads):
+            self.parameters = self.strategy.initialize_parameters(self._client_manager)
+            first = self._method.roster.properties[0]
+            device, gpu = str(first["device"]), str(first["gpu"])
+            with folder.claim():
+                identity = experiment.identity() | {"device": device}
+                folder.check(identity, resume=experiment.job.run.resume)
+                if folder.finished:  # Another process has just completed it.
+                    return History(), 0.0
+                try:
+                    config = self._begin(device, gpu)
+                    journal = Journal(folder, config, self._model, self.strategy, self._transport)
+                    return self._run(journal, num_rounds, timeout), journal.progress.seconds
+                except KeyboardInterrupt:
+                    folder.mark("interrupted", "a signal")
+                    raise
+                except Exception as error:
+                    folder.mark("failed", cause := cause_of(error))
+                    raise RunError(cause) from error
+
+    def _begin(self, device: str, gpu: str) -> dict[str, Any]:
+        experiment, stored = self._experiment, self._experiment.folder.stored_config()
+        for key, value in environment(gpu).items():
+            if stored.get(key, value) != value:
+                self._console.warn(
+                    f"the run began with {key} {stored[key]} and goes on with {value}: "
+                    "its last bits may differ from those of an unbroken run"
+                )
+        config = experiment.config(device, gpu)
+        experiment.folder.begin(config)
+        self._console.say(
+            f"{experiment.algorithm} on {experiment.setting}: {config['model']}, "
+            f"{self._method.sampler.per_round} of {self._method.num_clients} clients a round, "
+            f"{device}, runtime {config['runtime']}"
+        )
+        return config
+
+    def _run(self, journal: Journal, num_rounds: int, timeout: float | None) -> History:
+        history, done = History(), journal.progress.rounds_done
+        traffic = Traffic(self._model, self._method.num_clients, journal.progress)
+        if done:
+            self._console.say(f"Resuming after {self._method.exchange(done)}")
+        self._console.start(done, num_rounds)
+        for server_round in range(done + 1, num_rounds + 1):
+            exchange = self._method.exchange(server_round)
+            try:
+                self._fit_round(server_round, timeout, traffic)
+                self._evaluate_round(server_round, timeout, traffic, history)
+                journal.after_round(server_round)
+            except RoundError:
+                raise
+            except Exception as error:
+                raise RoundError(exchange, "the server", cause_of(error)) from error
+            self._console.advance(server_round, str(exchange))
+        return history
+
+    def _fit_round(self, server_round: int, timeout: float | None, traffic: Traffic) -> None:
+        calls = self.strategy.configure_fit(server_round, self.parameters, self._client_manager)
+        if not calls:
+            return
+        results = self._ask(
+            "fit", calls, self._method.exchange(server_round), server_round, timeout
+        )
+        traffic.down([(ins.parameters, ins.config) for _, ins in calls], broadcast=True)
+        traffic.up([(result.parameters, result.metrics) for _, result in results])
+        self.parameters, _ = self.strategy.aggregate_fit(server_round, results, [])
+        self._transport.commit(self._method.tags)
+
+    def _evaluate_round(
+        self, server_round: int, timeout: float | None, traffic: Traffic, history: History
+    ) -> None:
+        if (exchange := self.strategy.due(server_round)) is None:
+            return
+        calls = self.strategy.configure_evaluate(
+            server_round, self.parameters, self._client_manager
+        )
+        results = self._ask("evaluate", calls, exchange, server_round, timeout)
+        loss, metrics = self.strategy.aggregate_evaluate(server_round, results, [])
+        row = self.strategy.evaluations[-1]
+        traffic.down([(ins.parameters, ins.config) for _, ins in calls], broadcast=row.final)
+        self._transport.commit(self._method.tags)
+        history.add_loss_distributed(server_round, loss)
+        history.add_metrics_distributed(server_round, metrics)
+        scores = (f"{name} {percent(float(metrics[key]), 1)}" for key, name in METRICS.items())
+        when = "at the end" if row.final else f"before round {row.step}"
+        self._console.say(f"{when}: {'  '.join(scores)}  loss {loss:.3f}")
+
+    def _ask(
+        self,
+        method: str,
+        calls: Sequence[tuple[ClientProxy, Any]],
+        exchange: Exchange,
+        server_round: int,
+        timeout: float | None,
+    ) -> list[tuple[ClientProxy, Any]]:
+        """Send each client its message. The stock server would pass over those that fail."""
+
+        def ask(node: ClientProxy, ins: Any) -> tuple[ClientProxy, Any]:
+            try:
+                result = getattr(node, method)(ins, timeout=timeout, group_id=server_round)
+                if result.status.code != Code.OK:
+                    raise RunError(result.status.message)
+            except Exception as error:
+                client = f"client {self._method.roster.id_of(node)}"
+                raise RoundError(exchange, client, node_failure(error)) from error
+            return node, result
+
+        return dispatch([partial(ask, *call) for call in calls], self._transport.concurrency)
+
+
+def node_failure(error: Exception) -> str:
+    """Return what a node reported, without the sentence that Flower wraps around it."""
+    wrapped = re.fullmatch(r"Message contains an Error \(reason: (.*)\)\. It .*", str(error), re.S)
+    return wrapped[1] if wrapped else cause_of(error)

@@ -1,0 +1,1 @@
+"""What a run writes: its folder, its result files, checkpoints and resume points."""

@@ -1,0 +1,119 @@
+"""A run's folder: its paths, and the rules for starting, resuming and finishing in it."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedbench.errors import InputError
+from fedbench.files import PARTIAL, write_json
+from fedbench.storage.bundles import FolderStore
+
+FORMAT_VERSION = 1
+#: Seconds to wait for the lock: the processes of a run that was just killed take a moment to end.
+_LOCK_PATIENCE = 3
+
+
+class RunFolder:
+    """`<output_root>/<setting>/seed<seed>/<name>/`. A run is finished once it has metrics.json."""
+
+    def __init__(self, output_root: Path, setting: str, seed: int, name: str) -> None:
+        self.path = output_root / setting / f"seed{seed}" / name
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.json"
+        self.timing = self.path / "timing.json"
+        self.failure = self.path / "failure.json"
+        self.summary = self.path / "data" / "summary.h5"
+        self.detail = self.path / "data" / "detail.h5"
+        self.terminal = self.path / f"{name}_seed{seed}_terminal.pt"
+        self._resume = self.path / "resume"
+        self.resume_point = self._resume / "server.npz"
+        self.client_states = FolderStore(self._resume / "clients")
+
+    def checkpoint(self, step: int) -> Path:
+        """Return the file of the model after training round `step`."""
+        return self.path / "checkpoints" / f"round_{step:03d}.pt"
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has written its results."""
+        return self.metrics.exists()
+
+    def stored_config(self) -> dict[str, Any]:
+        """Return the configuration that the run began with; nothing if it has not begun."""
+        return read_json(self.config) if self.config.exists() else {}
+
+    def check(self, identity: Mapping[str, Any], *, resume: bool) -> None:
+        """Refuse a folder that holds another run, or this one if it is not to be resumed.
+
+        `identity` is the part of the configuration on which the results depend.
+        """
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not (self.finished or os.access(nearest, os.W_OK)):
+            raise InputError(f"cannot write the run folder: {nearest} is not a writable folder")
+        elsewhere = "Choose another --goal or --output_root"
+        if not (stored := self.stored_config()):
+            ours = (self._resume, self.failure, *self.path.glob(f".*{PARTIAL}"))
+            if any(path not in ours for path in self.path.glob("*")):
+                raise InputError(f"{self.path} holds files, but no config.json. {elsewhere}.")
+        elif not resume:
+            if self.finished:
+                raise InputError(f"{self.path} holds a finished run. {elsewhere}.")
+            raise InputError(f"{self.path} holds an unfinished run. {elsewhere}, or add --resume.")
+        elif stored.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} was not written by this release of fedbench. {elsewhere}."
+            )
+        elif changes := [
+            f"{key} {stored.get(key)}, not {value}"
+            for key, value in identity.items()
+            if stored.get(key) != value
+        ]:
+            raise InputError(f"the run in {self.path} has {'; '.join(changes)}. {elsewhere}.")
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Create the folder and keep other processes out of it."""
+        self._resume.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self._resume / "lock", timeout=_LOCK_PATIENCE)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is running in {self.path}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            self.tidy()
+
+    def begin(self, config: Mapping[str, Any]) -> None:
+        """Write config.json, or clear away what the last attempt left."""
+        for partial in self.path.rglob(f".*{PARTIAL}"):
+            partial.unlink(missing_ok=True)
+        self.failure.unlink(missing_ok=True)
+        if not self.config.exists():
+            write_json(self.config, config)
+
+    def mark(self, status: str, cause: str) -> None:
+        """Say why the run stopped, if the disk still takes it."""
+        with suppress(OSError):
+            if not self.finished:
+                write_json(self.failure, {"status": status, "cause": cause})
+
+    def tidy(self) -> None:
+        """Delete the resume points of a finished run."""
+        if self.finished:
+            shutil.rmtree(self._resume, ignore_errors=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a run's JSON files."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,28 @@
+"""Move weights between modules and NumPy arrays."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fedbench.messages import Array, Arrays
+
+
+def to_array(tensor: Tensor) -> Array:
+    """Copy a tensor: the result must outlive the next use of a resident model."""
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).numpy()
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Copy an array into PyTorch's own memory, whose fixed alignment keeps rounding the same."""
+    return torch.tensor(array)
+
+
+def weights_of(module: nn.Module) -> Arrays:
+    """Return a copy of the parameters and buffers."""
+    return {name: to_array(tensor) for name, tensor in module.state_dict().items()}
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Array]) -> None:
+    """Overwrite every parameter and buffer in place."""
+    module.load_state_dict({name: to_tensor(array) for name, array in weights.items()})

@@ -1,0 +1,214 @@
+"""What every method's strategy shares: the handshake, sampling, phases and state tags."""
+
+import json
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy as FlowerStrategy
+
+from fedbench.clients.base import Client
+from fedbench.config import Options, option, options_class
+from fedbench.errors import RoundError, RunError
+from fedbench.messages import Array, Bundle, Key, Scalar
+from fedbench.models.model import Model
+from fedbench.parameters import ArrayParameters
+from fedbench.strategies.replies import Reply
+from fedbench.strategies.roster import Roster, Sampler
+from fedbench.training.tensors import weights_of
+
+TRAIN = "train"
+Instruction = tuple[ClientProxy, Parameters, dict[str, Scalar]]
+
+
+class StrategyOptions(Options):
+    """Rounds and sampling."""
+
+    rounds: int = option(201, "the number of aggregations", ge=1, le=1_000_000)
+    join_ratio: float = option(1.0, "the share of clients in a round", "-jr", gt=0, le=1)
+    seed: int = option(1, "fixes the initial model, sampling and shuffles", ge=0, lt=2**32)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One of Flower's rounds: a phase, the training round t it belongs to, and who takes part."""
+
+    phase: str
+    step: int
+    clients: Literal["sample", "all", "none"] = "sample"
+
+    def __str__(self) -> str:
+        return f"round {self.step}" + ("" if self.phase == TRAIN else f" ({self.phase})")
+
+
+class Strategy(FlowerStrategy):
+    """The server half of a method. It runs under any Flower `Server`, for `num_rounds` rounds.
+
+    A run is the sequence of exchanges in `plan`. In each, the clients get `download`, answer in
+    their `on_<phase>`, and the strategy takes their replies in `after_<phase>(replies)`. Whatever
+    must outlive an exchange goes in `state`, which is all that a resume point holds of a method.
+
+    Args:
+        model: the initial model.
+        num_clients: K. The clients must have the ids 0 to K − 1.
+        **options: the fields of the class's `options`.
+    """
+
+    #: The class of the other half.
+    client: ClassVar[type[Client]]
+    #: The paper. Only a class that has its own is listed as a method.
+    citation: ClassVar[str]
+    #: Whether the protocol also evaluates before the first training round.
+    scores_initial_model: ClassVar[bool] = False
+    options: StrategyOptions
+
+    def __init__(self, model: Model, num_clients: int, **options: Any) -> None:
+        self.options = options_class(type(self)).parse(options)  # type: ignore[assignment]
+        self.num_clients = num_clients
+        self.sampler = Sampler(num_clients, self.options.join_ratio, self.options.seed)
+        self.state = Bundle(model=weights_of(model))
+        #: The tag of each client's last accepted state, for those that have any.
+        self.tags: dict[int, str] = {}
+        self._resumable_tags: dict[int, str] = {}
+        self._run_id = secrets.token_hex(8)
+
+    # What a method defines.
+
+    def plan(self) -> list[Exchange]:
+        """Return the run's exchanges."""
+        return [Exchange(TRAIN, step) for step in range(self.options.rounds)]
+
+    def download(self, exchange: Exchange, client_id: int) -> Bundle:
+        """Return what a client receives; in an evaluation, the phase is `evaluate`."""
+        return Bundle(model=self.state["model"])
+
+    # The schedule.
+
+    @cached_property
+    def exchanges(self) -> list[Exchange]:
+        """Flower's round r is `exchanges[r − 1]`."""
+        plan = self.plan()
+        # Flower evaluates only after a round, so the initial model needs an empty one.
+        if self.scores_initial_model and plan[0].phase == TRAIN:
+            return [Exchange("start", 0, "none"), *plan]
+        return plan
+
+    @property
+    def num_rounds(self) -> int:
+        """The number of rounds to give Flower's `ServerConfig`."""
+        return len(self.exchanges)
+
+    def exchange(self, server_round: int) -> Exchange:
+        """Return what Flower's round `server_round` is for."""
+        if not 1 <= server_round <= self.num_rounds:
+            raise RunError(f"this strategy has {self.num_rounds} rounds: pass its `num_rounds` on")
+        return self.exchanges[server_round - 1]
+
+    def participants(self, exchange: Exchange) -> Sequence[int]:
+        """Return the clients that take part."""
+        if exchange.clients == "sample":
+            return self.sampler(exchange.step)
+        return range(self.num_clients if exchange.clients == "all" else 0)
+
+    def instructions(self, exchange: Exchange, client_ids: Iterable[int]) -> list[Instruction]:
+        """Address each client's download. Equal downloads share one `Parameters`, sent once."""
+        packed: dict[tuple[int, ...], Parameters] = {}
+        instructions = []
+        for k in self.roster.longest_first(client_ids):
+            arrays, scalars = self.download(exchange, k).pack()
+            parameters = packed.setdefault(tuple(map(id, arrays)), ArrayParameters.of(arrays))
+            scalars[Key.PHASE], scalars[Key.STEP] = exchange.phase, exchange.step
+            scalars[Key.SEED], scalars[Key.LOAD] = self.options.seed, self.tags.get(k, "")
+            instructions.append((self.roster.nodes[k], parameters, scalars))
+        return instructions
+
+    # Resume points.
+
+    def snapshot(self) -> Bundle:
+        """Return all that `restore` needs. Until the next one, clients keep the states it names."""
+        self._resumable_tags = dict(self.tags)
+        own = {"fedbench.run": self._run_id, "fedbench.tags": json.dumps(self.tags)}
+        return Bundle({**self.state.scalars, **own}, **self.state.groups)
+
+    def restore(self, snapshot: Bundle) -> None:
+        """Go back to a snapshot."""
+        self.state = Bundle(snapshot.scalars, **snapshot.groups)
+        self._run_id = str(self.state.scalars.pop("fedbench.run"))
+        tags = json.loads(str(self.state.scalars.pop("fedbench.tags")))
+        self.tags = {int(k): tag for k, tag in tags.items()}
+        self._resumable_tags = dict(self.tags)
+
+    # Flower's side.
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        """Wait for all clients and learn who is who."""
+        self.roster = Roster(client_manager, self.num_clients)
+        return self._model_parameters()
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Open the exchange that this round stands for."""
+        exchange = self.exchange(server_round)
+        calls = []
+        for node, download, config in self.instructions(exchange, self.participants(exchange)):
+            config[Key.SAVE] = f"{self._run_id}-{server_round}"
+            config[Key.KEEP] = self._resumable_tags.get(self.roster.id_of(node), "")
+            calls.append((node, FitIns(download, config)))
+        return calls
+
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, FitRes]],
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters, dict[str, Scalar]]:
+        """Check the replies, hand them to the method in client order, and accept their states."""
+        exchange = self.exchange(server_round)
+        asked = self.participants(exchange)
+        ordered = self.roster.in_client_order(results, failures, asked, str(exchange))
+        replies = [Reply(client_id, result) for client_id, result in ordered]
+        for reply in replies:
+            if name := _not_finite(reply.upload):
+                raise RoundError(exchange, f"client {reply.client_id}", f"its {name} is not finite")
+        getattr(self, f"after_{exchange.phase}")(replies)
+        if name := _not_finite(self.state):
+            raise RoundError(exchange, "the server", f"its {name} is not finite")
+        for reply in replies:
+            if Key.SAVE in reply.result.metrics:
+                self.tags[reply.client_id] = str(reply.result.metrics[Key.SAVE])
+        return self._model_parameters(), {}
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        """Evaluate nothing: that is the job of `EvaluationStrategy`."""
+        return []
+
+    def aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float | None, dict[str, Scalar]]:
+        """Report nothing."""
+        return None, {}
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> None:
+        """Do nothing: the server has no data."""
+
+    def _model_parameters(self) -> Parameters:
+        arrays: list[Array] = list(self.state["model"].values())
+        return ArrayParameters.of(arrays)
+
+
+def _not_finite(bundle: Bundle) -> str | None:
+    """Name the first array that holds NaN or infinity."""
+    named = ((g, name, a) for g, arrays in bundle.groups.items() for name, a in arrays.items())
+    return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)

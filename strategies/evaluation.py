@@ -1,0 +1,120 @@
+"""The benchmark's evaluation, around any method's strategy."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy as FlowerStrategy
+
+from fedbench.config import Options, option
+from fedbench.messages import Scalar
+from fedbench.metrics import Counts, Evaluation, Table, compute_metrics
+from fedbench.strategies.base import TRAIN, Exchange, Strategy
+
+__all__ = ["EvaluationStrategy"]
+
+
+class EvaluationOptions(Options):
+    """When and how clients are scored."""
+
+    eval_gap: int = option(5, "evaluate before every this many rounds", "-eg", ge=1)
+    rare_class_k: int = option(2, "how many of a client's smallest classes are rare", ge=1)
+
+
+class EvaluationStrategy(FlowerStrategy):
+    """Runs a method's strategy, and scores every client's predictor on the full label space.
+
+    All clients are scored, sampled or not: before each training round t that is a multiple of
+    `eval_gap`, and after the last exchange. Each result goes to Flower's `History`, and to
+    `evaluations` with its counts.
+
+    Args:
+        strategy: the method.
+        **options: `eval_gap` and `rare_class_k`.
+    """
+
+    options: EvaluationOptions
+
+    def __init__(self, strategy: Strategy, **options: Any) -> None:
+        self.strategy = strategy
+        self.options = EvaluationOptions.parse(options)
+        self.evaluations: list[Evaluation] = []
+
+    @property
+    def num_rounds(self) -> int:
+        """The number of rounds to give Flower's `ServerConfig`."""
+        return self.strategy.num_rounds
+
+    def due(self, server_round: int) -> Exchange | None:
+        """Return the evaluation that follows Flower's round `server_round`, if one does."""
+        done = self.strategy.exchange(server_round)
+        if server_round == self.num_rounds:
+            return Exchange("evaluate", done.step + 1, "all")
+        coming = self.strategy.exchange(server_round + 1)
+        if coming.phase != TRAIN or coming.step % self.options.eval_gap:
+            return None
+        # A round may have several exchanges; only its first is preceded by an evaluation.
+        opens_round = done.step < coming.step or done.phase == "start"
+        return Exchange("evaluate", coming.step, "all") if opens_round else None
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        """Send the method's download to every client, when an evaluation is due."""
+        if (exchange := self.due(server_round)) is None:
+            return []
+        calls = self.strategy.instructions(exchange, self.strategy.participants(exchange))
+        return [(node, EvaluateIns(download, config)) for node, download, config in calls]
+
+    def aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float, dict[str, Scalar]]:
+        """Stack the clients' counts, and return the training loss and the metrics."""
+        exchange = self.due(server_round)
+        assert exchange is not None
+        asked = self.strategy.participants(exchange)
+        ordered = self.strategy.roster.in_client_order(results, failures, asked, str(exchange))
+        replies = [result for _, result in ordered]
+        tables = {
+            table.name: np.stack([_row(reply.metrics[table.name]) for reply in replies])
+            for table in fields(Counts)
+        }
+        samples = sum(reply.num_examples for reply in replies)
+        loss = sum(reply.loss * reply.num_examples for reply in replies) / samples
+        final = server_round == self.num_rounds
+        evaluation = Evaluation(exchange.step - final, final, Counts(**tables), loss)
+        self.evaluations.append(evaluation)
+        return loss, {**compute_metrics(evaluation.counts, self.options.rare_class_k)}
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        """Leave it to the method."""
+        return self.strategy.initialize_parameters(client_manager)
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Leave it to the method."""
+        return self.strategy.configure_fit(server_round, parameters, client_manager)
+
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, FitRes]],
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters, dict[str, Scalar]]:
+        """Leave it to the method."""
+        return self.strategy.aggregate_fit(server_round, results, failures)
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> None:
+        """Do nothing: the server has no data."""
+
+
+def _row(content: Scalar) -> Table:
+    assert isinstance(content, bytes)
+    return np.frombuffer(content, "<i8")

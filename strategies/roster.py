@@ -1,0 +1,98 @@
+"""Who the clients are, and which of them take part in a round."""
+
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+from flwr.common import GetPropertiesIns
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+
+from fedbench.errors import InputError, RoundError, RunError, listing
+from fedbench.messages import Scalar
+
+Result = TypeVar("Result")
+
+#: Seconds to wait for the next node to join.
+PATIENCE = 600.0
+
+
+def wait_for_nodes(manager: ClientManager, count: int) -> list[ClientProxy]:
+    """Return the nodes once `count` have joined. Flower's own wait looks only every 5 seconds."""
+    joined, deadline = 0, time.monotonic() + PATIENCE
+    while (available := manager.num_available()) < count:
+        if available > joined:
+            joined, deadline = available, time.monotonic() + PATIENCE
+        if time.monotonic() > deadline:
+            raise RunError(f"only {available} of {count} nodes have joined")
+        time.sleep(0.05)
+    return list(manager.all().values())
+
+
+class Roster:
+    """Flower's nodes by client id, learnt by asking each node once."""
+
+    def __init__(self, manager: ClientManager, num_clients: int) -> None:
+        nodes = wait_for_nodes(manager, num_clients)
+        with ThreadPoolExecutor(32) as pool:
+            answers = list(pool.map(_introduce, nodes))
+        ids = [int(answer["client_id"]) for answer in answers]
+        if sorted(ids) != list(range(num_clients)):
+            raise InputError(
+                f"expected one node for each client from 0 to {num_clients - 1}, "
+                f"but {len(nodes)} nodes say that they are {listing(sorted(ids), most=40)}"
+            )
+        self.nodes = dict(zip(ids, nodes, strict=True))
+        self.properties = dict(zip(ids, answers, strict=True))
+        self._ids = {node.cid: client_id for client_id, node in self.nodes.items()}
+
+    def id_of(self, node: ClientProxy) -> int:
+        """Return the client that a node runs."""
+        return self._ids[node.cid]
+
+    def longest_first(self, client_ids: Iterable[int]) -> list[int]:
+        """Order clients so that no large one is left to run alone at the end of a round."""
+        return sorted(client_ids, key=lambda k: (-int(self.properties[k]["num_samples"]), k))
+
+    def in_client_order(
+        self,
+        results: Sequence[tuple[ClientProxy, Result]],
+        failures: Sequence[object],
+        asked: Iterable[int],
+        when: str,
+    ) -> list[tuple[int, Result]]:
+        """Sort results by client id. A failure, which Flower would pass over, stops the run."""
+        by_id = {self.id_of(node): result for node, result in results}
+        if missing := sorted(set(asked) - set(by_id)):
+            cause = failures[0] if failures else "no reply"
+            raise RoundError(when, f"client {listing(missing)}", cause)
+        return sorted(by_id.items())
+
+
+def _introduce(node: ClientProxy) -> dict[str, Scalar]:
+    properties = node.get_properties(GetPropertiesIns({}), timeout=None, group_id=0).properties
+    if "client_id" not in properties:
+        raise InputError(f"node {node.cid} does not run a fedbench client")
+    return properties
+
+
+class Sampler:
+    """The reference's rule: round t takes the first m of one stream's (t + 1)-th permutation."""
+
+    def __init__(self, num_clients: int, join_ratio: float, seed: int) -> None:
+        # Truncated in floating point, as the reference does: 100 × 0.29 gives 28.
+        self.per_round = int(num_clients * join_ratio)
+        if self.per_round < 1:
+            raise InputError(f"--join_ratio {join_ratio} samples none of {num_clients} clients")
+        self._num_clients = num_clients
+        self._random = np.random.RandomState(seed)
+        self._drawn: list[list[int]] = []
+
+    def __call__(self, step: int) -> list[int]:
+        """Return the clients of training round `step`."""
+        while len(self._drawn) <= step:
+            order = self._random.permutation(self._num_clients)
+            self._drawn.append(order[: self.per_round].tolist())
+        return self._drawn[step]
