@@ -21,6 +21,7 @@ from fedbench.state import PrivateState, Stateful, StateStore
 from fedbench.storage.bundles import FolderStore
 from fedbench.training.batches import Resident, cut
 from fedbench.training.loop import Loss, descend
+from fedbench.training.sgd import SGD
 from fedbench.training.workspace import Workspace
 
 T = TypeVar("T", bound=Stateful)
@@ -113,21 +114,19 @@ class Client(NumPyClient):
         order = torch.randperm(len(self.data.train), generator=self.generator("shuffle"))
         return cut(order.to(self.device), self.options.batch_size, self._shortest_batch)
 
-    def sgd(self, name: str, trained: nn.Module) -> torch.optim.SGD:
+    def sgd(self, name: str, trained: nn.Module) -> SGD:
         """Return the optimizer `name` for this round, with its momentum and its decayed rate."""
         options, rate = self.options, self.options.local_learning_rate
         if options.learning_rate_decay:
             rounds = self._state.keep(f"{name}.rounds", lambda: torch.tensor(0))
             rate *= options.learning_rate_decay_gamma ** int(rounds)
             rounds += 1
-        optimizer = torch.optim.SGD(
-            trained.parameters(), rate, options.momentum, weight_decay=options.weight_decay
-        )
+        optimizer = SGD(trained.parameters(), rate, options.momentum, options.weight_decay)
         if options.momentum and options.optimizer_state == "keep":
             return self._state.keep(f"{name}.momentum", lambda: optimizer)
         return optimizer
 
-    def train(self, loss: Loss, optimizer: torch.optim.Optimizer, epochs: int) -> None:
+    def train(self, loss: Loss, optimizer: SGD, epochs: int) -> None:
         """Minimise `loss(x, y)` over `epochs` passes, with the model in training mode."""
         self.model.train()
         data = Resident(self.data.train, self.device, self._workspace.dtype)

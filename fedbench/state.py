@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fedbench.messages import Arrays, Bundle
-from fedbench.training.tensors import load_weights, to_array, to_tensor, weights_of
+from fedbench.training.sgd import SGD
+from fedbench.training.tensors import load_weights, to_array, view, weights_of
 
-Stateful = nn.Module | Tensor | torch.optim.SGD
+Stateful = nn.Module | Tensor | SGD
 T = TypeVar("T", bound=Stateful)
 
 
@@ -49,27 +50,21 @@ class PrivateState:
         return Bundle(**{**self._stored.groups, **used})
 
 
-def _parameters(optimizer: torch.optim.SGD) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _capture(thing: Stateful) -> Arrays:
     if isinstance(thing, Tensor):
         return {"value": to_array(thing)}
     if isinstance(thing, nn.Module):
         return weights_of(thing)
-    buffers = (thing.state.get(p, {}).get("momentum_buffer") for p in _parameters(thing))
+    buffers = map(thing.buffers.get, thing.parameters)
     return {str(i): to_array(buffer) for i, buffer in enumerate(buffers) if buffer is not None}
 
 
 def _restore(thing: Stateful, arrays: Arrays) -> None:
     if isinstance(thing, Tensor):
-        thing.detach().copy_(to_tensor(arrays["value"]))
+        thing.detach().copy_(view(arrays["value"]))
     elif isinstance(thing, nn.Module):
         load_weights(thing, arrays)
     else:
-        parameters = _parameters(thing)
         for position, array in arrays.items():
-            parameter = parameters[int(position)]
-            buffer = torch.empty_like(parameter).copy_(to_tensor(array))
-            thing.state[parameter]["momentum_buffer"] = buffer
+            parameter = thing.parameters[int(position)]
+            thing.buffers[parameter] = torch.empty_like(parameter).copy_(view(array))

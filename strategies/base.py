@@ -169,17 +169,22 @@ class Strategy(FlowerStrategy):
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters, dict[str, Scalar]]:
-        """Check the replies, hand them to the method in client order, and accept their states."""
+        """Hand the replies to the method in client order, and accept their states."""
         exchange = self.exchange(server_round)
         asked = self.participants(exchange)
         ordered = self.roster.in_client_order(results, failures, asked, str(exchange))
         replies = [Reply(client_id, result) for client_id, result in ordered]
-        for reply in replies:
-            if name := _not_finite(reply.upload):
-                raise RoundError(exchange, f"client {reply.client_id}", f"its {name} is not finite")
-        getattr(self, f"after_{exchange.phase}")(replies)
-        if name := _not_finite(self.state):
-            raise RoundError(exchange, "the server", f"its {name} is not finite")
+        try:
+            getattr(self, f"after_{exchange.phase}")(replies)
+            if name := _not_finite(self.state):
+                raise RoundError(exchange, "the server", f"its {name} is not finite")
+        except Exception:
+            # Only now look for a culprit: a pass over every reply costs as much as the average.
+            for reply in replies:
+                if name := _not_finite(reply.upload):
+                    culprit = f"client {reply.client_id}"
+                    raise RoundError(exchange, culprit, f"its {name} is not finite") from None
+            raise
         for reply in replies:
             if Key.SAVE in reply.result.metrics:
                 self.tags[reply.client_id] = str(reply.result.metrics[Key.SAVE])

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from flwr.common import FitRes
 
 from fedbench.messages import Arrays, Bundle
 from fedbench.parameters import arrays_of
+from fedbench.training.tensors import view
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,12 @@ def average(replies: Sequence[Reply], group: str, weights: Sequence[float]) -> A
     mean: Arrays = {}
     total_weight = sum(weights)
     for reply, weight in zip(replies, weights, strict=True):
-        share = float(weight / total_weight)
         for name, array in reply.upload[group].items():
-            if not np.issubdtype(array.dtype, np.floating):
-                mean.setdefault(name, array.copy())
-            elif name in mean:
-                mean[name] += array * array.dtype.type(share)
-            else:
-                mean[name] = np.asarray(array * array.dtype.type(share))
+            floating = np.issubdtype(array.dtype, np.floating)
+            if name not in mean:
+                mean[name] = np.zeros_like(array) if floating else array.copy()
+            if floating:  # PyTorch adds a multiple in one pass; NumPy would build it first.
+                torch.from_numpy(mean[name]).add_(view(array), alpha=weight / total_weight)
     return mean
 
 

@@ -90,7 +90,7 @@ class RayTransport(DirectTransport):
         self._states: dict[tuple[int, str], _Reference] = {}
         self._downloads: dict[int, tuple[Parameters, _Reference]] = {}
         self._putting = threading.Lock()
-        actors = [self._spawn() for _ in range(workers)]
+        actors: list[Any] = [self._spawn() for _ in range(workers)]
         for started in actors:
             self._idle.put(started)
         try:

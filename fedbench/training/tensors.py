@@ -1,5 +1,6 @@
 """Move weights between modules and NumPy arrays."""
 
+import warnings
 from collections.abc import Mapping
 
 import torch
@@ -18,6 +19,13 @@ def to_tensor(array: Array) -> Tensor:
     return torch.tensor(array)
 
 
+def view(array: Array) -> Tensor:
+    """Return a tensor over the array's own memory, to copy or add from. Never write to it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
 def weights_of(module: nn.Module) -> Arrays:
     """Return a copy of the parameters and buffers."""
     return {name: to_array(tensor) for name, tensor in module.state_dict().items()}
@@ -25,4 +33,4 @@ def weights_of(module: nn.Module) -> Arrays:
 
 def load_weights(module: nn.Module, weights: Mapping[str, Array]) -> None:
     """Overwrite every parameter and buffer in place."""
-    module.load_state_dict({name: to_tensor(array) for name, array in weights.items()})
+    module.load_state_dict({name: view(array) for name, array in weights.items()})

@@ -1,7 +1,6 @@
 """What one process keeps between messages: a resident model, and features already computed."""
 
 import copy
-import hashlib
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,7 +10,6 @@ from fedbench.data.samples import Samples
 from fedbench.models.fast.folding import fold
 from fedbench.models.model import Model
 from fedbench.training.batches import Resident
-from fedbench.training.tensors import weights_of
 
 #: Fixed, because the batch size can change the rounding of features.
 FEATURE_BATCH = 256
@@ -45,7 +43,7 @@ class Workspace:
         weight = next(model.parameters())
         self.device, self.dtype = weight.device, weight.dtype
         self._fast = fast
-        self._last: tuple[bytes, Extractor] | None = None
+        self._last: tuple[list[Tensor], Extractor] | None = None
 
     def extractor(self) -> Extractor:
         """Return an extractor for the backbone as it is now, good until that changes.
@@ -55,9 +53,8 @@ class Workspace:
         """
         if not self._fast:
             return Extractor(self.model.base.eval(), self.device, self.dtype)
-        digest = hashlib.sha256()
-        for array in weights_of(self.model.base).values():
-            digest.update(array.data)
-        if self._last is None or self._last[0] != digest.digest():
-            self._last = digest.digest(), Extractor(fold(self.model.base), self.device, self.dtype)
+        weights = list(self.model.base.state_dict().values())
+        if self._last is None or not all(map(torch.equal, weights, self._last[0])):
+            extractor = Extractor(fold(self.model.base), self.device, self.dtype)
+            self._last = [tensor.clone() for tensor in weights], extractor
         return self._last[1]

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedbench.models.fast.matmul import Routes, convolve
+from fedbench.models.fast.matmul import convolve
 from fedbench.models.fast.taps import Axis, Taps
 
-#: Outputs with at most this many positions are faster as matrix products than with oneDNN.
-SMALL_MAP = 4
+#: Outputs with at most this many positions are faster as a matrix product than as a convolution.
+SMALL_MAP = 16
 
 
 def taps_of(conv: nn.Conv2d, size: tuple[int, int]) -> Taps:
@@ -22,7 +22,7 @@ def taps_of(conv: nn.Conv2d, size: tuple[int, int]) -> Taps:
 
 
 def is_small(taps: Taps) -> bool:
-    """Whether a CPU should compute this convolution as matrix products."""
+    """Whether a CPU should compute this convolution as a matrix product."""
     return taps.rows.outputs * taps.columns.outputs <= SMALL_MAP
 
 
@@ -37,7 +37,7 @@ class LiveConv2d(nn.Module):
     def __init__(self, conv: nn.Conv2d, taps: Taps) -> None:
         super().__init__()
         self.taps = taps
-        self.routes = Routes.of(taps) if is_small(taps) else None
+        self._small = is_small(taps)
         kernel = conv.weight.detach().cpu()
         live = kernel[taps.window].clone(memory_format=torch.channels_last)
         self.weight = nn.Parameter(live, conv.weight.requires_grad)
@@ -64,12 +64,12 @@ class LiveConv2d(nn.Module):
                 f"this layer is for {rows.size}×{columns.size} maps, not {tuple(x.shape[2:])}"
             )
         weight = self.weight if self.dead is None else _with_zero_gradient(self.weight, self.dead)
-        # On a GPU the many small products would each cost a kernel launch.
-        if self.routes is None or x.device.type != "cpu":
+        # A GPU keeps its own convolution: the products have not been measured on one.
+        if not (self._small and x.is_cpu):
             padded = functional.pad(x, (*columns.live_padding, *rows.live_padding))
             return functional.conv2d(padded, weight, self.bias, (rows.stride, columns.stride))
-        output = convolve(x, weight, self.routes)
-        return output if self.bias is None else output + self.bias[:, None, None]
+        output = convolve(x, weight, self.taps)
+        return output if self.bias is None else output.add_(self.bias[:, None, None])
 
 
 def _with_zero_gradient(weight: Tensor, dead: Tensor) -> Tensor:

@@ -1,102 +1,102 @@
-"""A convolution over a tiny map as one matrix product per tap, so padding is never multiplied.
+"""A convolution over a small map as one matrix product.
 
-Activations are held as [position, sample, channel]. Each tap gathers the positions that it
-really reads, multiplies them by its [out, in] slice of the kernel, and adds the result to the
-positions that it writes.
+Each output position's patch of input is laid out as a row, and the rows meet the kernel as a
+matrix [out, taps × in]. A channels-last kernel already is that matrix, so no weight is copied.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from fedbench.models.fast.taps import Taps
 
-
-@dataclass(frozen=True)
-class Routes:
-    """Every (input, output) pair of positions that a kernel joins, grouped by tap."""
-
-    sources: Tensor
-    targets: Tensor
-    per_tap: tuple[int, ...]
-    input_size: tuple[int, int]
-    output_size: tuple[int, int]
-
-    @classmethod
-    def of(cls, taps: Taps) -> "Routes":
-        """List the routes of the live taps."""
-        reads = taps.reads()
-        pairs = [pair for tap in reads for pair in tap]
-        return cls(
-            sources=torch.tensor([pixel for _, pixel in pairs], dtype=torch.int64),
-            targets=torch.tensor([out for out, _ in pairs], dtype=torch.int64),
-            per_tap=tuple(len(tap) for tap in reads),
-            input_size=(taps.rows.size, taps.columns.size),
-            output_size=(taps.rows.outputs, taps.columns.outputs),
-        )
-
-    def by_tap(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Cut [route, sample, channel] into one matrix [route × sample, channel] per tap."""
-        return rows.flatten(0, 1).split_with_sizes([n * rows.shape[1] for n in self.per_tap])
+# PyTorch sends float32 products to MKL, which runs at half of oneDNN's speed on AMD processors.
+_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def convolve(x: Tensor, kernel: Tensor, routes: Routes) -> Tensor:
-    """Convolve x [n, in, H, W] with the live taps [out, in, rows, columns]."""
-    output: Tensor = _Convolve.apply(x, kernel, routes)
+def convolve(x: Tensor, kernel: Tensor, taps: Taps) -> Tensor:
+    """Convolve x [n, in, H, W] with the live taps [out, in, rows, columns], on the CPU."""
+    output: Tensor = _Convolve.apply(x, kernel, taps)
     return output
 
 
-def _gather(maps: Tensor, positions: Tensor) -> Tensor:
-    """[n, channel, H, W] -> [route, n, channel]."""
-    return maps.flatten(2).permute(2, 0, 1).index_select(0, positions)
+def _linear(a: Tensor, b: Tensor) -> Tensor:
+    """Return a bᵀ."""
+    if _ONEDNN and a.dtype == torch.float32:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
+        return product
+    return a @ b.T
 
 
-def _scatter(rows: Tensor, positions: Tensor, size: tuple[int, int]) -> Tensor:
-    """[route, n, channel] -> [n, channel, H, W] in channels-last order, summing over routes."""
-    _, n, channels = rows.shape
-    total = rows.new_zeros(size[0] * size[1], n, channels).index_add_(0, positions, rows)
-    return total.transpose(0, 1).contiguous().view(n, *size, channels).permute(0, 3, 1, 2)
+class _RowSums(NamedTuple):
+    """A 0/1 sparse matrix: output row i is the sum of the rows `sources[starts[i]:starts[i+1]]`."""
+
+    sources: Tensor
+    starts: Tensor
+
+    @classmethod
+    def of(cls, targets: Tensor, sources: Tensor, size: int) -> "_RowSums":
+        counts = torch.bincount(targets, minlength=size)
+        return cls(sources[targets.argsort(stable=True)], counts.cumsum(0) - counts)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return functional.embedding_bag(self.sources, rows, self.starts, mode="sum")
 
 
-def _slices(kernel: Tensor) -> tuple[Tensor, ...]:
-    """Return each tap's [out, in] matrix: views, because kernels are channels-last."""
-    return kernel.permute(0, 2, 3, 1).flatten(1, 2).unbind(1)
+@lru_cache(maxsize=256)
+def _patches(taps: Taps, n: int) -> tuple[_RowSums, _RowSums] | None:
+    """Map rows (sample, pixel) to rows (sample, output, tap), and back. None if they are equal."""
+    reads = taps.reads()
+    pairs = [(out * len(reads) + t, pixel) for t, tap in enumerate(reads) for out, pixel in tap]
+    slots = taps.rows.outputs * taps.columns.outputs * len(reads)
+    pixels = taps.rows.size * taps.columns.size
+    if slots == pixels and sorted(pairs) == [(i, i) for i in range(pixels)]:
+        return None
+    table, sample = torch.tensor(pairs, dtype=torch.int64).view(-1, 2), torch.arange(n)[:, None]
+    slot, pixel = (
+        (sample * slots + table[:, 0]).flatten(),
+        (sample * pixels + table[:, 1]).flatten(),
+    )
+    return _RowSums.of(slot, pixel, n * slots), _RowSums.of(pixel, slot, n * pixels)
+
+
+def _as_rows(maps: Tensor) -> Tensor:
+    """[n, channel, H, W] -> [n × H × W, channel]; a view, if the maps are channels-last."""
+    return maps.permute(0, 2, 3, 1).reshape(-1, maps.shape[1])
+
+
+def _as_maps(rows: Tensor, n: int, height: int, width: int) -> Tensor:
+    """Undo `_as_rows`."""
+    return rows.view(n, height, width, -1).permute(0, 3, 1, 2)
 
 
 class _Convolve(torch.autograd.Function):
-    """Written as one node: autograd's own bookkeeping per tap costs more than the products."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Tensor, routes: Routes) -> Tensor:
-        inputs = _gather(x, routes.sources)
-        outputs = inputs.new_empty(*inputs.shape[:2], len(kernel))
-        for weight, read, written in zip(
-            _slices(kernel), routes.by_tap(inputs), routes.by_tap(outputs), strict=True
-        ):
-            torch.mm(read, weight.T, out=written)
-        ctx.save_for_backward(inputs, kernel)
-        ctx.routes = routes
-        return _scatter(outputs, routes.targets, routes.output_size)
+    def forward(ctx: Any, x: Tensor, kernel: Tensor, taps: Taps) -> Tensor:
+        n, rows = x.shape[0], _as_rows(x.detach())
+        matrix = kernel.permute(0, 2, 3, 1).flatten(1)
+        ctx.maps = _patches(taps, n)
+        patches = (ctx.maps[0](rows) if ctx.maps else rows).reshape(-1, matrix.shape[1])
+        ctx.save_for_backward(patches, matrix)
+        ctx.shapes = x.shape, kernel.shape
+        # Detached, because autograd forbids changing a returned view in place, as a ReLU may.
+        output = _linear(patches, matrix)
+        return _as_maps(output, n, taps.rows.outputs, taps.columns.outputs).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        inputs, kernel = ctx.saved_tensors
-        routes: Routes = ctx.routes
-        grads = routes.by_tap(_gather(grad, routes.targets))
+        patches, matrix = ctx.saved_tensors
+        (n, channels, *size), (outputs, _, *window) = ctx.shapes
+        grad = _as_rows(grad)
         grad_x = grad_kernel = None
         if ctx.needs_input_grad[0]:
-            rows = torch.empty_like(inputs)
-            for g, weight, out in zip(grads, _slices(kernel), routes.by_tap(rows), strict=True):
-                torch.mm(g, weight, out=out)
-            grad_x = _scatter(rows, routes.sources, routes.input_size)
+            rows = _linear(grad, matrix.T).view(-1, channels)
+            grad_x = _as_maps(ctx.maps[1](rows) if ctx.maps else rows, n, *size)
         if ctx.needs_input_grad[1]:
-            grad_kernel = torch.empty_like(kernel, memory_format=torch.channels_last)
-            for g, read, out in zip(
-                grads, routes.by_tap(inputs), _slices(grad_kernel), strict=True
-            ):
-                torch.mm(g.T, read, out=out)
+            grad_kernel = _as_maps(_linear(grad.T, patches.T), outputs, *window)
         return grad_x, grad_kernel, None

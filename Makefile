@@ -1,0 +1,33 @@
+# Every target builds .venv with pip when it is missing or out of date.
+PYTHON ?= python3
+BIN := .venv/bin
+# Tests that need no Ray or Flower share the cores; the others need them all.
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: install demo test test-all lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/fedbench run --goal demo_$$(date +%Y%m%d_%H%M%S)
+
+test: install
+	$(PYTEST) -m 'not slow'
+
+test-all: install
+	$(PYTEST)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make bench CIFAR10=PATH` takes a copy of CIFAR-10; without it, the archive is downloaded.
+bench: install
+	$(BIN)/python -m benchmarks.whole_run $(if $(CIFAR10),--source "$(CIFAR10)")
