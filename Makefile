@@ -1,7 +1,6 @@
 # Every target builds .venv with pip when it is missing or out of date.
 PYTHON ?= python3
 BIN := .venv/bin
-# Tests that need no Ray or Flower share the cores; the others need them all.
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: install demo test test-all lint bench

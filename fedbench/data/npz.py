@@ -5,9 +5,9 @@
 Each file has one member, `data`: a pickled dict of normalised inputs `x` and labels `y`.
 """
 
+import io
 import json
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +32,11 @@ def is_npz_layout(path: Path) -> bool:
 def read_npz(path: Path) -> Samples:
     """Read one file through the restricted unpickler."""
     try:
-        with zipfile.ZipFile(path) as archive, archive.open("data.npy") as member:
-            old = npy.read_magic(member) == (1, 0)
-            (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
-            data = load_arrays(member).item()
+        with zipfile.ZipFile(path) as archive:
+            member = io.BytesIO(archive.read("data.npy"))  # Whole, so that its CRC is checked.
+        old = npy.read_magic(member) == (1, 0)
+        (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
+        data = load_arrays(member).item()
         x, labels = np.asarray(data["x"], dtype=np.float32), np.asarray(data["y"])
         if not np.isfinite(x).all():
             raise ValueError("x holds NaN or infinity")
@@ -44,7 +45,7 @@ def read_npz(path: Path) -> Samples:
         return Samples(x, labels.astype(np.int64))
     except (KeyError, IndexError, AttributeError, TypeError):
         raise InputError(f"{path} must have a member `data` that holds `x` and `y`") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # A damaged archive can raise nearly anything.
         raise InputError(f"cannot read {path}: {error}") from None
 
 

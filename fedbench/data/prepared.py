@@ -64,7 +64,7 @@ class PreparedFederation(Federation):
             samples = Samples(x, np.load(self.path / f"{stem}_y.npy"), self.manifest.normalisation)
             if samples.label_counts(len(counts)).tolist() != counts:
                 raise ValueError("the labels are not those that the manifest counts")
-        except (OSError, ValueError, EOFError) as error:
+        except Exception as error:  # A damaged header can raise nearly anything.
             raise InputError(f"{self.path / stem}_*.npy is damaged: {error}") from None
         return samples
 

@@ -26,7 +26,7 @@ from fedbench.runtime.launch import ready, report
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.relay import Relay
 from fedbench.runtime.resources import resolve_device
-from fedbench.runtime.server import RunServer, node_failure
+from fedbench.runtime.server import RunServer, introductions
 from fedbench.runtime.transport import Transport
 from fedbench.runtime.worker import Worker, cause_of
 from fedbench.strategies.roster import wait_for_nodes
@@ -76,11 +76,9 @@ class _AppServer(Server):
 
     def _probe(self) -> None:
         """Ask one node first: with too few nodes, the handshake would wait in vain."""
-        node = wait_for_nodes(self._client_manager, 1)[0]
-        try:
+        with introductions():
+            node = wait_for_nodes(self._client_manager, 1)[0]
             node.get_properties(GetPropertiesIns({}), timeout=None, group_id=0)
-        except ValueError as error:
-            raise InputError(node_failure(error)) from None
 
 
 @lru_cache(maxsize=1)

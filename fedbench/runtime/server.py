@@ -1,7 +1,8 @@
 """Flower's `Server`, with resume points, stopping, and failures that name round and client."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from flwr.common import Code
 from flwr.server import History, Server
 from flwr.server.client_proxy import ClientProxy
 
-from fedbench.errors import RoundError, RunError
+from fedbench.errors import InputError, RoundError, RunError
 from fedbench.metrics import METRICS
 from fedbench.models.model import Model
 from fedbench.runtime.console import Console, percent
@@ -41,7 +42,8 @@ class RunServer(Server):
         """Run the rounds that are left. The folder is made only once every client has answered."""
         experiment, folder = self._experiment, self._experiment.folder
         with repeatable(experiment.job.run.threads):
-            self.parameters = self.strategy.initialize_parameters(self._client_manager)
+            with introductions():
+                self.parameters = self.strategy.initialize_parameters(self._client_manager)
             first = self._method.roster.properties[0]
             device, gpu = str(first["device"]), str(first["gpu"])
             with folder.claim():
@@ -144,13 +146,22 @@ class RunServer(Server):
                     raise RunError(result.status.message)
             except Exception as error:
                 client = f"client {self._method.roster.id_of(node)}"
-                raise RoundError(exchange, client, node_failure(error)) from error
+                raise RoundError(exchange, client, _node_failure(error)) from error
             return node, result
 
         return dispatch([partial(ask, *call) for call in calls], self._transport.concurrency)
 
 
-def node_failure(error: Exception) -> str:
+@contextmanager
+def introductions() -> Iterator[None]:
+    """Treat a client that cannot even be built as bad input: nothing has started yet."""
+    try:
+        yield
+    except (RunError, ValueError) as error:
+        raise InputError(_node_failure(error)) from error
+
+
+def _node_failure(error: Exception) -> str:
     """Return what a node reported, without the sentence that Flower wraps around it."""
     wrapped = re.fullmatch(r"Message contains an Error \(reason: (.*)\)\. It .*", str(error), re.S)
     return wrapped[1] if wrapped else cause_of(error)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -32,7 +31,7 @@ def read_bundle(path: Path) -> Bundle:
                 raise ValueError("it needs a newer fedbench")
             arrays = [archive[f"arr_{i}"] for i in range(len(archive.files) - 1)]
             return Bundle.unpack(arrays, header["scalars"])
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # A damaged archive can raise nearly anything.
         raise RunError(f"cannot read the saved state {path}: {error}") from None
 
 

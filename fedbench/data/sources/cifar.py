@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -93,8 +92,8 @@ class Cifar:
                         content = archive.extractfile(member)
                         assert content is not None
                         files[name] = content.read()
-        except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
-            reason = str(error).splitlines()[0].rstrip(":")
+        except Exception as error:  # A damaged archive can raise nearly anything.
+            reason = str(error).partition("\n")[0].rstrip(":")
             raise InputError(f"{source} is not a {self.title} tar archive: {reason}") from None
         if not files:
             raise InputError(
@@ -116,7 +115,7 @@ class Cifar:
                     x, y = self._batch(files[name], binary)
                     xs.append(x.reshape(len(y), *_SHAPE))
                     ys.append(y)
-            except (ValueError, KeyError, TypeError, IndexError) as error:
+            except (ValueError, LookupError, TypeError, OverflowError) as error:
                 raise InputError(f"cannot read {name} in {source}: {error}") from None
         return np.concatenate(xs), np.concatenate(ys), names
 

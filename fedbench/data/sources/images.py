@@ -37,7 +37,7 @@ def read_images(files: Sequence[Path], side: int, *, resize: bool) -> NDArray[np
                 if not resize and image.size != (side, side):
                     raise ValueError(f"it is {image.width}×{image.height}, not {side}×{side}")
                 rgb = image.convert("RGB").resize((side, side), Image.Resampling.BILINEAR)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except Exception as error:  # A damaged image can raise nearly anything.
             raise InputError(f"cannot use the image {file}: {error}") from None
         row[:] = np.asarray(rgb).transpose(2, 0, 1)
     return pixels

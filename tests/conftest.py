@@ -1,0 +1,61 @@
+import os
+import tarfile
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+import fedbench
+from fedbench.runtime.process import QUIET
+from tests.support import ROOT
+
+os.environ.update({name: value for name, value in QUIET.items() if name.startswith("FLWR")})
+SHARED = Path(os.environ.get("FEDBENCH_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """Unpack an archive of real data and return its top folder; skip the test without it."""
+
+    @cache
+    def unpack(name):
+        if not (archive := SHARED / f"{name}.tar.xz").exists():
+            pytest.skip(f"{archive.name} is not in FEDBENCH_TEST_DATA")
+        folder = tmp_path_factory.mktemp(name)
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder, filter="data")
+        return next(folder.iterdir())
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("dataset")
+
+
+@pytest.fixture
+def options(data_root, tmp_path):
+    """A short run on the digits, in this process."""
+    return {
+        "data_root": data_root,
+        "output_root": tmp_path / "results",
+        "runtime": "inline",
+        "device": "cpu",
+        "rounds": 2,
+        "batch_size": 32,
+    }
+
+
+@pytest.fixture
+def run(options):
+    """`fedbench.run` with those options, into a new folder each time."""
+    goals = count()
+    return lambda **more: fedbench.run(**{**options, "goal": f"g{next(goals)}", **more})

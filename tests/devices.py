@@ -1,0 +1,29 @@
+"""Stand the `meta` device in for a GPU, to find tensors on the wrong device without one."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+
+class pretend_accelerator(TorchDispatchMode):  # noqa: N801
+    """Refuses to mix devices, as CUDA does. Meta tensors hold nothing, so reads give ones."""
+
+    operations = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if not any(tensor.is_meta for tensor in tensors):
+            return op(*args, **kwargs)
+        self.operations += 1
+        if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if op is aten._local_scalar_dense.default:
+            return torch.ones((), dtype=args[0].dtype).item()
+        if op is aten.copy_.default:
+            return args[0] if args[0].is_meta else args[0].fill_(1)
+        if any(tensor.is_cpu and tensor.ndim for tensor in tensors):
+            raise RuntimeError(f"{op} mixes tensors on the accelerator and on the CPU")
+        return False if op is aten.equal.default else op(*args, **kwargs)

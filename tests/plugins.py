@@ -1,0 +1,71 @@
+"""Methods from outside the package, which misbehave or report on request."""
+
+import errno
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy, dropout
+
+from fedbench.clients import FedRODClient
+from fedbench.clients.base import ClientOptions
+from fedbench.config import option
+from fedbench.strategies import FedROD
+
+
+class FaultOptions(ClientOptions):
+    fault: str = option("", "what client 3 does in round 2, once for each file in `fuses`")
+    fuses: str = option("", "a folder")
+    log: str = option("", "a folder in which each training call leaves a note")
+
+
+class FaultyClient(FedRODClient):
+    options: FaultOptions
+
+    def loss(self, x, y):
+        """Use the global generator too, as dropout does."""
+        return super().loss(x, y) + cross_entropy(self.model(dropout(x, 0.1)), y)
+
+    def on_train(self, download):
+        upload = super().on_train(download)
+        if self.options.log:
+            note = {
+                "step": self.step,
+                "client": self.client_id,
+                "pid": os.getpid(),
+                "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+                "threads": torch.get_num_threads(),
+            }
+            Path(self.options.log, f"{self.step}-{self.client_id}").write_text(json.dumps(note))
+        due = (self.step, self.client_id) == (2, 3) and self.options.fuses
+        if due and (fuse := next(Path(self.options.fuses).iterdir(), None)):
+            fuse.unlink()
+            self._misbehave(upload)
+        return upload
+
+    def _misbehave(self, upload):
+        match self.options.fault:
+            case "raise":
+                raise KeyError("a bug in the plug-in")
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                time.sleep(3600)
+            case "nan":
+                upload["model"]["head.bias"][0] = np.nan
+            case "disk":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            case "memory":
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+class Faulty(FedROD):
+    client = FaultyClient
+
+
+def notes(folder):
+    return [json.loads(file.read_text()) for file in Path(folder).iterdir()]

@@ -1,0 +1,172 @@
+"""The fast path against stock PyTorch, in float64: training in float32 amplifies rounding."""
+
+import copy
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fedbench import ClientData, Model, Samples
+from fedbench.clients import FedAvgClient
+from fedbench.models.architectures import build_model
+from fedbench.models.fast import conv
+from fedbench.models.fast.folding import fold
+from fedbench.models.fast.rewrite import accelerate, dead_counts, full_state
+from fedbench.training import workspace
+from fedbench.training.sgd import SGD
+from fedbench.training.tensors import weights_of
+from tests.support import message, read_json, weights
+
+
+def stock_names(state):
+    return {k.removeprefix("base.").replace("head.", "fc."): v for k, v in state.items()}
+
+
+def assert_near(actual, expected, tolerance=1e-9):
+    assert list(actual) == list(expected)
+    for name, tensor in expected.items():
+        assert (actual[name] - tensor).abs().max() <= tolerance * tensor.abs().max(), name
+
+
+@pytest.fixture(params=["products", "as on a GPU"])
+def form(request, monkeypatch):
+    if request.param != "products":
+        monkeypatch.setattr(conv, "SMALL_MAP", 0)
+
+
+@pytest.mark.parametrize(("side", "steps"), [(32, 3), (64, 1)])
+def test_two_rounds_of_resnet18_equal_torchvision(form, side, steps, tmp_path):
+    """Through the real client, so momentum is stored, restored and applied to new weights."""
+    random = np.random.default_rng(0)
+    train = Samples(random.normal(size=(10 * steps, 3, side, side)), np.arange(10 * steps) % 10)
+    batches = torch.arange(len(train)).split(10)
+    torch.manual_seed(1)
+    stock = torchvision.models.resnet18(num_classes=10).double()
+    optimizer = torch.optim.SGD(stock.parameters(), 0.005, momentum=0.9, weight_decay=0.05)
+    fast = accelerate(
+        build_model("ResNet18", (3, side, side), 10, seed=1).double(), (3, side, side)
+    )
+    assert_near(stock_names(full_state(fast, fast.state_dict())), stock.state_dict(), 0)
+
+    state, tag = weights_of(fast), ""
+    for step in range(2):
+        for index in batches:
+            optimizer.zero_grad()
+            logits = stock(torch.tensor(train.x)[index])
+            cross_entropy(logits, torch.tensor(train.y)[index]).backward()
+            optimizer.step()
+        data = ClientData(train, train, None)
+        client = FedAvgClient(0, fast, data, store=tmp_path, momentum=0.9, weight_decay=0.05)
+        client.batches = lambda: batches
+        arrays, _, _ = client.fit(*message(step=step, load=tag, model=state))
+        state, tag = dict(zip(state, arrays, strict=True)), f"abc-{step}"
+    tensors = {name: torch.tensor(array) for name, array in state.items()}
+    assert_near(stock_names(full_state(fast, tensors)), stock.state_dict())
+
+    fast.load_state_dict(tensors)
+    x = torch.tensor(train.x)
+    with torch.no_grad():
+        assert_near({"logits": fast.head(fold(fast.base)(x))}, {"logits": stock.eval()(x)})
+
+
+def test_the_dead_taps_of_resnet18():
+    small, large = (
+        accelerate(build_model("ResNet18", s, 10, 1), s) for s in [(3, 32, 32), (3, 64, 64)]
+    )
+    assert sum(dead_counts(small).values()) == 6_946_816
+    assert not dead_counts(large)
+    norms = [sum(p.double().square().sum() for p in model.parameters()) for model in (small, large)]
+    assert norms[0].item() == pytest.approx(norms[1].item(), rel=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-4)])
+def test_every_small_geometry_gives_the_stock_outputs_and_gradients(form, dtype, tolerance):
+    """float32 is here because only it goes through oneDNN."""
+    torch.manual_seed(0)
+    sizes, kernels = [(1, 1), (2, 2), (1, 4), (3, 2), (5, 4)], [1, 2, 3, (5, 1)]
+    for size, kernel, stride, padding in product(sizes, kernels, [1, 2, (3, 1)], [0, 1, 2]):
+        stock = nn.Conv2d(3, 4, kernel, stride, padding, dtype=dtype)
+        taps = conv.taps_of(stock, size)
+        if min(taps.rows.outputs, taps.columns.outputs) < 1:
+            continue
+        fast = conv.LiveConv2d(copy.deepcopy(stock), taps)
+        x = torch.randn(2, 3, *size, dtype=dtype, requires_grad=True)
+        results = []
+        for layer in (stock, fast):
+            output = layer(x).relu_()
+            grads = torch.autograd.grad(output.square().sum(), (x, layer.weight, layer.bias))
+            results.append([output, *grads])
+        results[0][2] = results[0][2][taps.window]
+        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+class Awkward(nn.Module):
+    """Layers that must be left alone, or not folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.twice, self.norm = nn.Conv2d(4, 4, 3, 2, 1), nn.BatchNorm2d(4)
+        self.grouped = nn.Conv2d(4, 4, 3, padding=1, groups=2)
+        self.forked, self.after = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.last, self.bare = nn.Conv2d(4, 4, 3, padding="same"), nn.BatchNorm2d(4, affine=False)
+
+    def forward(self, x):
+        x = self.forked(self.grouped(self.norm(self.twice(self.twice(x)))))
+        return self.bare(self.last(x + self.after(x))).flatten(1)
+
+
+def test_awkward_layers_keep_their_function():
+    torch.manual_seed(0)
+    stock, x = Model(Awkward(), nn.Linear(4, 2)).double(), torch.randn(6, 4, 4, 4).double()
+    stock(x)  # Move the running statistics.
+    fast = accelerate(stock, (4, 4, 4))
+    assert list(dead_counts(fast)) == ["base.forked.dead"]
+    folded = fold(fast.base)
+    assert [type(folded.after), type(folded.bare)] == [nn.BatchNorm2d, nn.Identity]
+    torch.testing.assert_close(folded(x), stock.eval().base(x), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize(("momentum", "decay"), [(0, 0), (0.9, 0.01)])
+def test_updating_during_backward_gives_the_bits_of_torch_sgd(momentum, decay):
+    torch.manual_seed(0)
+    theirs = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.Conv2d(64, 2, 1))
+    ours = copy.deepcopy(theirs)
+    stock = torch.optim.SGD(theirs.parameters(), 0.1, momentum, weight_decay=decay)
+    early = SGD(ours.parameters(), 0.1, momentum, decay)
+    with early.during_backward():
+        for x in torch.randn(4, 3, 64, 2, 2):
+            for model, optimizer in ((theirs, stock), (ours, early)):
+                optimizer.zero_grad()
+                # Two uses of a kernel, and a penalty on it.
+                (model(model[0](x)).square().mean() + model[0].weight.square().sum()).backward()
+                assert (model[0].weight.grad is None) == (model is ours)
+                optimizer.step()
+    assert_near(ours.state_dict(), theirs.state_dict(), 0)
+
+
+@pytest.mark.parametrize("algorithm", ["FedAvg", "FedROD"])
+def test_a_shared_backbone_sees_each_sample_once_an_evaluation(run, monkeypatch, algorithm):
+    seen = []
+
+    def counting_fold(backbone):
+        folded = fold(backbone)
+        folded.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
+        return folded
+
+    monkeypatch.setattr(workspace, "fold", counting_fold)
+    run(algorithm=algorithm, rounds=1)
+    assert sum(seen) == 1797 * (2 if algorithm == "FedROD" else 1)
+
+
+def test_the_switch_changes_only_rounding(run, monkeypatch):
+    fast = run(rounds=1)
+    monkeypatch.delattr(workspace, "fold")
+    monkeypatch.delattr(conv, "convolve")
+    plain = run(rounds=1, fast_path=False)
+    torch.testing.assert_close(weights(fast.path), weights(plain.path), rtol=1e-3, atol=1e-4)
+    assert fast.metrics == pytest.approx(plain.metrics, abs=0.02)
+    assert read_json(plain.path)["fast_path"] is False

@@ -1,0 +1,96 @@
+"""The public surface. A name may be added here; none may go or change."""
+
+import subprocess
+import sys
+from importlib.metadata import version
+
+import numpy as np
+import pytest
+import torch
+from flwr.server import Server, SimpleClientManager
+from torch import nn
+
+import fedbench
+import fedbench.clients
+import fedbench.strategies
+from fedbench import ClientData, InputError, Model, RunError, Samples
+from fedbench.clients import FedRODClient
+from fedbench.job import all_fields
+from fedbench.strategies import EvaluationStrategy, FedAvg, FedROD
+from tests.stock import StockProxy
+
+
+def test_the_public_names():
+    assert {*fedbench.__all__} == {
+        *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run")
+    }
+    assert fedbench.strategies.__all__ == ["EvaluationStrategy", "FedAvg", "FedROD", "GHLDA"]
+    assert fedbench.clients.__all__ == ["FedAvgClient", "FedRODClient", "GHLDAClient"]
+    assert all(getattr(fedbench, name).__name__ == name for name in fedbench.__all__)
+    assert fedbench.__version__ == version("fedbench-flwr")
+
+
+def test_the_flags_of_run():
+    assert {*all_fields(FedAvg)} == {
+        *("algorithm", "dataset", "model", "goal", "num_classes", "num_clients", "img_size"),
+        *("global_test", "backbone_ckpt", "ckpt_every", "data_root", "output_root", "device"),
+        *("device_id", "runtime", "workers", "threads", "fast_path", "resume", "quiet"),
+        *("global_rounds", "rounds", "eval_gap", "rare_class_k", "join_ratio", "seed"),
+        *("local_epochs", "batch_size", "local_learning_rate", "momentum", "weight_decay"),
+        *("learning_rate_decay", "learning_rate_decay_gamma", "optimizer_state", "drop_last"),
+        *("train_backbone", "head_seed", "ghlda_lda_shrink"),
+    }
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import sys; from fedbench.cli.main import main; main(['--help']);"
+        "assert not {'torch', 'numpy', 'flwr', 'pydantic'} & {*sys.modules}",
+        "import os, sys, torch, flwr; before = dict(os.environ), torch.initial_seed();"
+        "from fedbench import *; from fedbench.strategies import *; from fedbench.clients import *;"
+        "assert before == (dict(os.environ), torch.initial_seed()) and 'ray' not in sys.modules",
+    ],
+    ids=["help imports nothing heavy", "importing changes nothing"],
+)
+def test_imports(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def own_project(store, ids=range(3), client=FedRODClient):
+    """Somebody's own model and arrays under a stock server, with no run folder."""
+    torch.manual_seed(0)
+    model = Model(nn.Sequential(nn.Linear(2, 16), nn.ReLU()), nn.Linear(16, 3))
+    random, centres = np.random.default_rng(0), np.array([[3, 0], [0, 3], [-3, -3]])
+
+    def draw(classes):
+        y = random.choice(classes, 60)
+        return Samples(centres[y] + random.normal(size=(60, 2)), y)
+
+    manager, shared = SimpleClientManager(), draw([0, 1, 2])
+    for k in ids:
+        data = ClientData(draw([k, (k + 1) % 3]), draw([k, (k + 1) % 3]), shared)
+        options = {"store": store, "local_learning_rate": 0.1}
+        manager.register(StockProxy(lambda k=k, d=data, o=options: client(k, model, d, **o)))
+    strategy = EvaluationStrategy(FedROD(model, 3, rounds=6), eval_gap=3)
+    return Server(client_manager=manager, strategy=strategy).fit(strategy.num_rounds, None)[0]
+
+
+def test_a_method_in_another_project_keeps_its_runs_apart(tmp_path):
+    first, second = own_project(tmp_path), own_project(tmp_path)
+    assert first.losses_distributed == second.losses_distributed
+    assert [r for r, _ in first.losses_distributed] == [1, 4, 7]
+    assert first.metrics_distributed["f25"][-1][1] > 0.8
+    assert len(list(tmp_path.rglob("*.npz"))) == 2 * 3 * 2  # runs × clients × the last two states
+
+
+def test_a_stock_server_does_not_pass_over_a_failure_or_a_duplicate(tmp_path):
+    class Broken(FedRODClient):
+        def loss(self, x, y):
+            return super().loss(x, y) * (torch.nan if (self.step, self.client_id) == (1, 2) else 1)
+
+    with pytest.raises(RunError, match="round 1, client 2: the training loss is not finite"):
+        own_project(tmp_path, client=Broken)
+    with pytest.raises(InputError, match="say that they are 0, 1, 1"):
+        own_project(tmp_path, ids=[0, 1, 1])
