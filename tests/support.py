@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from fedbench.messages import Bundle, Key
-from fedbench.runtime.superlink import is_running
+from fedbench.runtime.keeper import is_running
 
 ROOT = Path(__file__).parents[1]
 
@@ -100,7 +100,7 @@ class Command:
         self.output += self.process.stdout.read()
         return self.process.wait()
 
-    def survivors(self, patience=60):
+    def survivors(self, patience=30):
         deadline = time.monotonic() + patience
         while (alive := [p for p in self.descendants if is_running(p.pid)]) and patience:
             if time.monotonic() > deadline:

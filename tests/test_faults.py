@@ -133,7 +133,7 @@ def test_a_signal_stops_a_run_whose_client_would_take_an_hour(faulty, runtime, n
             fedbench.run(**options | {"runtime": "inline", "resume": True})
         running.process.send_signal(number)
         assert running.wait() == 130
-        assert not running.survivors(patience=0 if runtime == "flower" else 60)
+        assert not running.survivors(patience=0 if runtime == "flower" else 30)
     assert running.output.endswith(
         "Interrupted. The same command with --resume continues the run.\n"
     )

@@ -9,9 +9,10 @@ from fedbench.errors import InputError, RunError
 from fedbench.files import write_json
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.keeper import is_running
 from fedbench.runtime.relay import Events
 from fedbench.runtime.resources import Allocation
-from fedbench.runtime.superlink import SuperLink, is_running
+from fedbench.runtime.superlink import SuperLink
 
 #: The app only names the installed package, so the bundle holds no code.
 _APP = """\

@@ -2,17 +2,17 @@
 
 import logging
 import os
-import shutil
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from fedbench.errors import InputError, RunError
+from fedbench.runtime.keeper import Keeper
 from fedbench.runtime.process import QUIET, environment, make_scratch_home
 
 _SMALLEST_STORE = 256 * 2**20  # bytes
@@ -28,29 +28,44 @@ def private_ray(cpus: int, gpus: tuple[str, ...], store_bytes: int) -> Iterator[
             raise InputError(f"Ray cannot be imported ({error}). Use --runtime inline.") from None
         if not ray.is_initialized():
             home = make_scratch_home()
-            stack.callback(shutil.rmtree, home, ignore_errors=True)
+            keeper = stack.enter_context(closing(Keeper(home)))
             stack.callback(ray.shutdown)
             _stay_on_loopback(stack)
-            # What does not fit is spilled to disk.
-            store = max(_SMALLEST_STORE, min(store_bytes, psutil.virtual_memory().available // 4))
-            inherited = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
-            visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-            with environment({"HOME": str(home), **visible}), _own_sigterm_handler():
-                try:
-                    ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        num_gpus=len(gpus),
-                        object_store_memory=store,
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        runtime_env={"env_vars": inherited},
-                        _temp_dir=str(home / "ray"),
-                    )
-                except Exception as error:
-                    raise RunError(f"Ray did not start ({error}). Try --runtime inline.") from error
+            _start(home, cpus, gpus, store_bytes)
+            keeper.adopt(_processes_in(home))
         yield
+
+
+def _start(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> None:
+    import ray
+
+    # What does not fit is spilled to disk.
+    store = max(_SMALLEST_STORE, min(store_bytes, psutil.virtual_memory().available // 4))
+    for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+    with environment({"HOME": str(home), **visible}), _own_sigterm_handler():
+        try:
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=len(gpus),
+                object_store_memory=store,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": for_workers},
+                _temp_dir=str(home / "ray"),
+            )
+        except Exception as error:
+            raise RunError(f"Ray did not start ({error}). Try --runtime inline.") from error
+
+
+def _processes_in(home: Path) -> Iterator[psutil.Process]:
+    """Find Ray's processes among this one's: each names the folder on its command line."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if str(home / "ray") in " ".join(child.cmdline()):
+                yield child
 
 
 def _stay_on_loopback(stack: ExitStack) -> None:

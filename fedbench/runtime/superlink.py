@@ -9,9 +9,8 @@ import sysconfig
 import time
 from typing import Any, Self
 
-import psutil
-
 from fedbench.errors import RunError
+from fedbench.runtime.keeper import Keeper
 from fedbench.runtime.process import QUIET, make_scratch_home
 
 _START_LIMIT = 120  # seconds
@@ -22,7 +21,6 @@ class SuperLink:
 
     def __init__(self, variables: dict[str, str]) -> None:
         self.home = make_scratch_home()
-        self._log = self.home / "superlink.log"
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
@@ -47,15 +45,7 @@ class SuperLink:
     def __enter__(self) -> Self:
         command = ["flower-superlink", "--insecure", "--simulation"]
         command += ["--host", "127.0.0.1", "--port", str(self._port)]
-        with self._log.open("wb") as log:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-m", "fedbench.runtime.keeper", str(self.home), *command],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=self.environment,
-                start_new_session=True,  # Ctrl-C is for us; the keeper hears of it by the pipe.
-            )
+        self._keeper = Keeper(self.home, command, self.environment)
         try:
             self._wait_until_listening()
         except BaseException:
@@ -64,7 +54,7 @@ class SuperLink:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keeper.communicate()
+        self._keeper.close()
 
     def flwr(self, *arguments: str) -> dict[str, Any]:
         """Run a `flwr` command against this SuperLink, and return its answer."""
@@ -85,7 +75,7 @@ class SuperLink:
 
     def log_tail(self) -> str:
         """Return the end of what Flower has logged."""
-        return "\n".join(self._log.read_text(errors="replace").splitlines()[-20:])
+        return "\n".join(self._keeper.log.read_text(errors="replace").splitlines()[-20:])
 
     def _wait_until_listening(self) -> None:
         started = time.monotonic()
@@ -93,20 +83,6 @@ class SuperLink:
             with socket.socket() as probe:
                 if probe.connect_ex(("127.0.0.1", self._port)) == 0:
                     return
-            if time.monotonic() - started > _START_LIMIT or self._has_exited():
+            if time.monotonic() - started > _START_LIMIT or self._keeper.command_has_ended():
                 raise RunError(f"Flower's SuperLink did not start:\n{self.log_tail()}")
             time.sleep(0.1)
-
-    def _has_exited(self) -> bool:
-        if self._keeper.poll() is not None:
-            return True
-        children = psutil.Process(self._keeper.pid).children()
-        return bool(children) and not any(is_running(child.pid) for child in children)
-
-
-def is_running(pid: int) -> bool:
-    """Whether a process exists and has not ended."""
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
