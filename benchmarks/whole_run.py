@@ -70,7 +70,7 @@ def main() -> None:
     """Print each timing, then the ratio of the means."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, help="CIFAR-10; by default the official archive")
-    parser.add_argument("--repeats", type=int, default=2, help="runs of the reference-style loop")
+    parser.add_argument("--repeats", type=int, default=1, help="runs of the reference-style loop")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     device = resolve_device(options.device)
