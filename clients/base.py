@@ -1,54 +1,35 @@
 """What every method's client shares: phases, private state, randomness, training and scoring."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from flwr.client import NumPyClient
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedbench.config import Options, option, options_class
+from fedbench.clients.options import ClientOptions
+from fedbench.config import options_class
 from fedbench.data.samples import ClientData, Samples
-from fedbench.errors import InputError, RunError
-from fedbench.messages import Array, Bundle, Key, Scalar
-from fedbench.models.model import Model, smallest_batch
-from fedbench.predictor import Heads, score
+from fedbench.errors import RunError
+from fedbench.heads import Heads
+from fedbench.messages import EVALUATE, Array, Bundle, Key, Scalar
+from fedbench.models.model import Model
 from fedbench.randomness import derive_seed, seeded
+from fedbench.scoring import score
 from fedbench.state import PrivateState, Stateful, StateStore
 from fedbench.storage.bundles import FolderStore
+from fedbench.storage.deployment import describe_predictor
 from fedbench.training.batches import Resident, cut
-from fedbench.training.loop import Loss, descend
+from fedbench.training.loop import Loss, Optimizer, descend
 from fedbench.training.sgd import SGD
+from fedbench.training.tensors import to_tensor
 from fedbench.training.workspace import Workspace
 
 T = TypeVar("T", bound=Stateful)
-
-
-class ClientOptions(Options):
-    """Local training."""
-
-    local_epochs: int = option(1, "passes over the client's data in a round", "-ls", ge=1)
-    batch_size: int = option(10, "samples in a training step", "-lbs", ge=1)
-    local_learning_rate: float = option(0.005, "the rate of SGD", "-lr", ge=0)
-    momentum: float = option(0.0, "the momentum of SGD", "-mom", ge=0, lt=1)
-    weight_decay: float = option(0.0, "decay of every parameter", "-wd", ge=0)
-    learning_rate_decay: bool = option(
-        False, "lower a client's rate after each round that it trains in", "-ld"
-    )
-    learning_rate_decay_gamma: float = option(0.99, "the factor of that decay", "-ldg", gt=0)
-    optimizer_state: Literal["keep", "reset"] = option(
-        "keep", "whether a client's momentum carries over to its next round"
-    )
-    drop_last: bool = option(True, "leave out the incomplete last batch of a pass")
-
-    def shortest_batch(self, model: nn.Module) -> int:
-        """Return the fewest samples that make a training step."""
-        if self.batch_size < smallest_batch(model):
-            raise InputError("--batch_size 1: BatchNorm cannot train on one sample; use 2 or more")
-        return self.batch_size if self.drop_last else smallest_batch(model)
 
 
 class Client(NumPyClient):
@@ -68,6 +49,11 @@ class Client(NumPyClient):
 
     #: What is scored, in a few words for the results.
     predicts_with: ClassVar[str]
+    #: Whether the protocol scores a personal predictor locally, and another one globally.
+    two_predictors: ClassVar[bool] = False
+    #: Whether it trains on `pooled`, all clients' samples, which only a simulation can supply.
+    pools_data: ClassVar[bool] = False
+    pooled: Callable[[], Samples] | None = None
     options: ClientOptions
 
     def __init__(
@@ -84,11 +70,12 @@ class Client(NumPyClient):
         self._workspace = model if isinstance(model, Workspace) else Workspace(model)
         self._store = FolderStore(Path(store)) if isinstance(store, str | os.PathLike) else store
         self.model, self.initial_model = self._workspace.model, self._workspace.initial
-        self.device = self._workspace.device
+        self.device, self.dtype = self._workspace.device, self._workspace.dtype
         self.num_classes = self.model.head.out_features
-        #: n_c: this client's training samples of each class, on the device.
-        self.class_counts = torch.tensor(data.train.label_counts(self.num_classes)).to(self.device)
-        self._shortest_batch = self.options.shortest_batch(self.model)
+        #: n_c, this client's training samples of each class: on the host, and for use in a loss.
+        self.class_counts = data.train.label_counts(self.num_classes)
+        self.counts = self.tensor(self.class_counts)
+        self.shortest_batch = self.options.shortest_batch(self.model)
 
     # What a method defines.
 
@@ -103,38 +90,76 @@ class Client(NumPyClient):
         """The training round t, from 0."""
         return int(self._orders[Key.STEP])
 
+    @property
+    def seed(self) -> int:
+        """The run's seed."""
+        return int(self._orders[Key.SEED])
+
+    @property
+    def labels(self) -> Tensor:
+        """The labels of the training samples, on the CPU."""
+        return to_tensor(self.data.train.y).long()
+
+    def reset_model(self) -> Model:
+        """Put the initial weights back into `self.model`, and return it."""
+        self.model.load_state_dict(self.initial_model.state_dict())
+        return self.model
+
+    def tensor(self, values: Array | Tensor) -> Tensor:
+        """Copy values to the model's device and type."""
+        on_cpu = values if isinstance(values, Tensor) else to_tensor(values)
+        return on_cpu.to(self.dtype, copy=True).to(self.device)
+
     def generator(self, purpose: str) -> torch.Generator:
         """Return this message's CPU generator for `purpose`; no other draws can affect it."""
         if purpose not in self._generators:
             self._generators[purpose] = torch.Generator().manual_seed(self._seed(purpose))
         return self._generators[purpose]
 
-    def batches(self) -> Sequence[Tensor]:
-        """Return the indices of one pass over a fresh shuffle of the training samples."""
-        order = torch.randperm(len(self.data.train), generator=self.generator("shuffle"))
-        return cut(order.to(self.device), self.options.batch_size, self._shortest_batch)
+    def shuffled(self, purpose: str = "shuffle") -> Tensor:
+        """Return the indices of the training samples in a fresh order."""
+        return torch.randperm(len(self.data.train), generator=self.generator(purpose))
 
-    def sgd(self, name: str, trained: nn.Module) -> SGD:
+    def batches(self, purpose: str = "shuffle") -> Sequence[Tensor]:
+        """Return the indices of one pass. Passes for other purposes leave training's unchanged."""
+        return cut(self.shuffled(purpose), self.options.batch_size, self.shortest_batch)
+
+    def sgd(self, name: str, trained: Iterable[Tensor], fixed_rate: float | None = None) -> SGD:
         """Return the optimizer `name` for this round, with its momentum and its decayed rate."""
-        options, rate = self.options, self.options.local_learning_rate
-        if options.learning_rate_decay:
+        options = self.options
+        rate = options.local_learning_rate if fixed_rate is None else fixed_rate
+        if options.learning_rate_decay and fixed_rate is None:
             rounds = self._state.keep(f"{name}.rounds", lambda: torch.tensor(0))
             rate *= options.learning_rate_decay_gamma ** int(rounds)
             rounds += 1
-        optimizer = SGD(trained.parameters(), rate, options.momentum, options.weight_decay)
+        optimizer = SGD(trained, rate, options.momentum, options.weight_decay)
         if options.momentum and options.optimizer_state == "keep":
             return self._state.keep(f"{name}.momentum", lambda: optimizer)
         return optimizer
 
-    def train(self, loss: Loss, optimizer: SGD, epochs: int) -> None:
-        """Minimise `loss(x, y)` over `epochs` passes, with the model in training mode."""
-        self.model.train()
-        data = Resident(self.data.train, self.device, self._workspace.dtype)
-        descend(loss, optimizer, data, (self.batches() for _ in range(epochs)))
+    def rows(self, *columns: Tensor) -> Resident:
+        """Return the training samples (x, y) on the device, with any more `columns` beside them."""
+        return Resident(self.data.train, self.device, self.dtype, *columns)
 
-    def features(self, samples: Samples) -> Tensor:
-        """Return the evaluation-mode features [n, d] of `samples` under the present backbone."""
-        return self._workspace.extractor()(samples)
+    def train(
+        self,
+        loss: Loss,
+        optimizer: Optimizer,
+        epochs: int,
+        *,
+        columns: Sequence[Tensor] = (),
+        after_step: Callable[[], None] = lambda: None,
+        purpose: str = "shuffle",
+    ) -> None:
+        """Minimise `loss(x, y, *columns)` over `epochs` passes, with the model in training mode."""
+        self.model.train()
+        passes = (self.batches(purpose) for _ in range(epochs))
+        descend(loss, optimizer, self.rows(*columns), passes, after_step)
+
+    def features(self, samples: Samples | None = None, *, multilayer: bool = False) -> Tensor:
+        """Return evaluation-mode features [n, d] on the CPU; by default of the training samples."""
+        extract = self._workspace.extractor(multilayer=multilayer)
+        return extract(self.data.train if samples is None else samples)
 
     # Flower's side.
 
@@ -154,6 +179,8 @@ class Client(NumPyClient):
         """Answer one exchange, and save the new private state under the server's tag."""
         download = Bundle.unpack(parameters, config)
         phase = str(config[Key.PHASE])
+        if phase == EVALUATE:
+            return self._export(download)
         if (handler := getattr(self, f"on_{phase}", None)) is None:
             raise RunError(f"{type(self).__name__} has no phase {phase!r}")
         with self._serving(download):
@@ -170,12 +197,26 @@ class Client(NumPyClient):
         """Score the predictor: the training loss, and per-class counts. No state changes."""
         download = Bundle.unpack(parameters, config)
         with self._serving(download):
-            self.model.eval()
-            heads = self.predictor(download)
-            loss, counts = score(heads, self._workspace.extractor(), self.data, self.num_classes)
+            heads = self._heads(download)
+            extract = self._workspace.extractor(multilayer=heads.multilayer)
+            loss, counts = score(heads, extract, self.data, self.num_classes)
         # Flower lets `evaluate` return no arrays.
         rows: dict[str, Scalar] = {key: row.astype("<i8").tobytes() for key, row in counts.items()}
         return loss, len(self.data.train), rows
+
+    def _export(self, download: Bundle) -> tuple[list[Array], int, dict[str, Scalar]]:
+        """Answer an evaluation's message with the predictor itself. No strategy asks for this."""
+        with self._serving(download):
+            heads = self._heads(download)
+            arrays, scalars = describe_predictor(self.model, heads, download).pack()
+        return arrays, len(self.data.train), scalars
+
+    def _heads(self, download: Bundle) -> Heads:
+        self.model.eval()
+        heads = self.predictor(download)
+        if self.two_predictors and self.options.same_predictor:
+            return replace(heads, global_test=None)
+        return heads
 
     @contextmanager
     def _serving(self, download: Bundle) -> Iterator[None]:
@@ -189,15 +230,17 @@ class Client(NumPyClient):
             yield
 
     def _seed(self, purpose: str) -> int:
-        seed, phase = int(self._orders[Key.SEED]), self._orders[Key.PHASE]
-        return derive_seed(seed, f"{phase!s}/{purpose}", self.step, self.client_id)
+        phase = self._orders[Key.PHASE]
+        return derive_seed(self.seed, f"{phase!s}/{purpose}", self.step, self.client_id)
 
 
 class private(Generic[T]):  # noqa: N801 (a decorator, like `property`)
     """Declare a module or tensor as a client's own state.
 
     The decorated method makes its first value, and its random draws depend on the seed and the
-    client alone. Change it in place; it carries over once the server accepts the reply.
+    client alone. A message's first use overwrites that with the saved value, if there is one, so
+    returning a part of `self.model` makes that part private. Change it in place; it carries over
+    once the server accepts the reply.
     """
 
     def __init__(self, initial: Callable[[Any], T]) -> None:
@@ -209,7 +252,7 @@ class private(Generic[T]):  # noqa: N801 (a decorator, like `property`)
             return self  # type: ignore[return-value]
 
         def first_value() -> T:
-            seed = derive_seed(int(client._orders[Key.SEED]), self._name, 0, client.client_id)
+            seed = derive_seed(client.seed, self._name, 0, client.client_id)
             with seeded(seed, client.device):
                 return self._initial(client)
 

@@ -1,11 +1,13 @@
 """FedAvg's client: train the whole model on local data, and send it back."""
 
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedbench.clients.base import Client
+from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
-from fedbench.predictor import Heads
 from fedbench.training.tensors import load_weights, weights_of
 
 __all__ = ["FedAvgClient"]
@@ -15,16 +17,29 @@ class FedAvgClient(Client):
     """Local SGD from the global model. Most methods override `loss` and little else."""
 
     predicts_with = "the global model"
+    #: What travels in the group `model`.
+    shared: nn.Module
 
     def on_train(self, download: Bundle) -> Bundle:
-        """Run `local_epochs` passes of SGD."""
-        load_weights(self.model, download["model"])
-        self.train(self.loss, self.sgd("model", self.trainable()), self.options.local_epochs)
-        return Bundle(model=weights_of(self.model))
+        """Take the global model, train it, and send it back."""
+        self.receive(download)
+        upload = self.local_update(download) or Bundle()
+        upload["model"] = weights_of(self.shared)
+        return upload
 
-    def trainable(self) -> nn.Module:
+    def receive(self, download: Bundle) -> None:
+        """Load the global model."""
+        self.shared = self.model
+        load_weights(self.shared, download["model"])
+
+    def local_update(self, download: Bundle) -> Bundle | None:
+        """Run `local_epochs` passes of SGD. Return whatever is sent besides the model."""
+        self.train(self.loss, self.sgd("model", self.trainable()), self.options.local_epochs)
+        return None
+
+    def trainable(self) -> Iterable[Tensor]:
         """Return what the optimizer updates."""
-        return self.model
+        return self.shared.parameters()
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the mean cross-entropy of a batch."""
@@ -32,5 +47,5 @@ class FedAvgClient(Client):
 
     def predictor(self, download: Bundle) -> Heads:
         """Predict with the global model."""
-        load_weights(self.model, download["model"])
-        return Heads(self.model.head)
+        self.receive(download)
+        return Heads(Affine.of(self.model.head))

@@ -7,14 +7,15 @@ With features f, generic logits g = W f + b, personal logits p = U f + u and cla
 """
 
 import copy
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedbench.clients.base import private
 from fedbench.clients.fedavg import FedAvgClient
+from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
-from fedbench.predictor import Heads
 
 __all__ = ["FedRODClient"]
 
@@ -32,24 +33,25 @@ def personal_loss(g: Tensor, p: Tensor, y: Tensor) -> Tensor:
 class FedRODClient(FedAvgClient):
     """Predicts g + p on the local test set, and g alone on the global one."""
 
-    predicts_with = "shared + private head on local test sets, the shared head on the global one"
+    predicts_with = "the sum of the shared and the private head"
+    two_predictors = True
 
     @private
     def personal(self) -> nn.Linear:
         """U and u, at first a copy of the initial W and b."""
         return copy.deepcopy(self.initial_model.head)
 
-    def trainable(self) -> nn.Module:
+    def trainable(self) -> Iterable[Tensor]:
         """Train both heads with one optimizer: the stops keep their gradients apart."""
-        return nn.ModuleList([self.model, self.personal])
+        return [*self.model.parameters(), *self.personal.parameters()]
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L_g + L_p, from one forward pass."""
         f = self.model.base(x)
         g, p = self.model.head(f), self.personal(f.detach())
-        return generic_loss(g, y, self.class_counts) + personal_loss(g, p, y)
+        return generic_loss(g, y, self.counts) + personal_loss(g, p, y)
 
     def predictor(self, download: Bundle) -> Heads:
         """Add the private head locally, and leave it out globally."""
-        generic = super().predictor(download).local
-        return Heads(local=lambda f: generic(f) + self.personal(f), global_test=generic)
+        generic, g, p = super().predictor(download).local, self.model.head, self.personal
+        return Heads(Affine(g.weight + p.weight, g.bias + p.bias), global_test=generic)

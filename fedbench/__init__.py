@@ -13,9 +13,20 @@ if TYPE_CHECKING:
     from fedbench.errors import InputError, RunError
     from fedbench.models.model import Model
     from fedbench.runtime.launch import RunResult, run
+    from fedbench.serving.predictor import FedGRCPredictor, Predictor
 
 __version__ = "0.1.0"
-__all__ = ["ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"]
+__all__ = [
+    "ClientData",
+    "FedGRCPredictor",
+    "InputError",
+    "Model",
+    "Predictor",
+    "RunError",
+    "RunResult",
+    "Samples",
+    "run",
+]
 
 _HOMES = {
     "ClientData": "data.samples",
@@ -25,6 +36,8 @@ _HOMES = {
     "Model": "models.model",
     "RunResult": "runtime.launch",
     "run": "runtime.launch",
+    "Predictor": "serving.predictor",
+    "FedGRCPredictor": "serving.predictor",
 }
 
 # A Flower app bundle holds no links: there, strategies/ and clients/ lie beside this package.

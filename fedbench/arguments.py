@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
                 names = (name[2:] for name in known if re.fullmatch(r"--\w+", name))
                 hint = suggestion(flag.lstrip("-"), names, prefix="--")
                 raise InputError(f"there is no flag {flag}.{hint}")
-        return self.parse_args(tokens, argparse.Namespace(pairs=[]))
+        return self.parse_intermixed_args(tokens, argparse.Namespace(pairs=[]))
 
     def error(self, message: str) -> NoReturn:
         """Raise instead of exiting."""
@@ -55,7 +55,7 @@ class _Append(argparse.Action):
 def _help(field: FieldInfo) -> str:
     choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
     notes = ["|".join(choices)] if choices else []
-    if field.default is not None:
+    if field.default is not None and not field.is_required():
         default = str(field.default)
         notes.append(f"default {default.lower() if field.annotation is bool else default}")
     text = (field.description or "") + (f" ({'; '.join(notes)})" if notes else "")

@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from fedbench.errors import InputError, suggestion
+from fedbench.files import expand
 
 
 def option(default: Any, description: str, *aliases: str, **limits: Any) -> Any:
@@ -58,6 +59,8 @@ class Options(BaseModel):
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
             return f"there is no option {name!r}.{suggestion(name, cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"--{name} is required"
         return f"--{name} {problem['input']!r}: {reason}"
 
     @field_validator("*", mode="before")
@@ -76,7 +79,7 @@ def options_class(owner: type) -> type[Options]:
 
 
 #: Resolved at once, because workers may run in another directory.
-AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: expand(path).absolute())]
 _Text = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 ]
@@ -89,6 +92,7 @@ class RunOptions(Options):
     dataset: _Text = option(
         "digits", "a setting, the reference's name for one, or a federation's folder", "-data"
     )
+    preset: str | None = option(None, "`published` or `equal-epochs`: defaults for this method")
     model: str = option("ResNet18", "the architecture", "-m")
     goal: str = option(
         "261015", "a label that ends the run's name", "-go", pattern=r"^[A-Za-z0-9_.-]{1,100}$"
@@ -100,6 +104,10 @@ class RunOptions(Options):
         "file", "`local` scores each client on its own test set in place of the global one"
     )
     backbone_ckpt: AbsolutePath | None = option(None, "a *_terminal.pt file to fit a head on")
+    backbone: str | None = option(
+        None, "fit a head on this method's finished run with the same setting, seed and goal"
+    )
+    save_predictors: bool = option(True, "write every client's predictor to *_deployment.pt")
     ckpt_every: int = option(0, "save the global model every this many rounds; 0 is never", ge=0)
     data_root: AbsolutePath = option(Path("dataset"), "where data sets lie")
     output_root: AbsolutePath = option(Path("results"), "where run folders go")

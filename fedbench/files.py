@@ -11,6 +11,11 @@ from typing import Any, BinaryIO
 PARTIAL = ".partial"
 
 
+def expand(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`. As in a shell, `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib would raise)
+
+
 def partial_path(path: Path) -> Path:
     """Return an unused name beside `path`, under which to build it."""
     return path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")

@@ -33,7 +33,7 @@ def parse_flags(argv: Sequence[str]) -> Pairs:
 
 
 def read_options(path: Path) -> Pairs:
-    """Read a flat table of options. A run's own config.json gives that run again."""
+    """Read a flat table of options. A run's own config.json gives that run's options."""
     if path.suffix.lower() not in (".toml", ".json"):
         raise InputError(f"expected a .toml or .json file of options, or a flag, not {str(path)!r}")
     try:
@@ -49,6 +49,9 @@ def read_options(path: Path) -> Pairs:
         raise InputError(f"{path} must hold one table of options")
     pairs = list(table.items())
     if "run_dir" in table:
+        rounds, last = table.get("rounds"), table.get("global_rounds")
+        if isinstance(rounds, int) and isinstance(last, int) and rounds != last + 1:
+            raise InputError(f"{path}: rounds must be global_rounds + 1. Change both, or keep one.")
         own = fields_for(method_of(pairs))
         return [(name, value) for name, value in pairs if name in own]
     return pairs

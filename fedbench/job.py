@@ -6,10 +6,12 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from fedbench.clients.base import ClientOptions
+from fedbench.clients.options import ClientOptions
 from fedbench.config import Options, RunOptions, aliases_of, option, options_class
+from fedbench.data.settings import Setting
 from fedbench.errors import InputError, suggestion
 from fedbench.models.architectures import check_name
+from fedbench.presets import preset_options
 from fedbench.registry import builtin_methods, find_method
 from fedbench.strategies.base import Strategy, StrategyOptions
 from fedbench.strategies.evaluation import EvaluationOptions
@@ -60,12 +62,28 @@ class Job:
     client: ClientOptions
 
     @classmethod
-    def of(cls, pairs: Pairs, warn: Callable[[str], None] = lambda _: None) -> "Job":
-        """Check the options. Another method's option gets a warning, an unknown one an error."""
+    def of(
+        cls,
+        pairs: Pairs,
+        warn: Callable[[str], None] = lambda _: None,
+        setting: Setting | None = None,
+    ) -> "Job":
+        """Check the options, and fill in the defaults of the preset, then those of `setting`.
+
+        Another method's option gets a warning, an unknown one an error.
+        """
         method = method_of(pairs)
-        values = _canonical(pairs, all_fields(method))
+        given = _canonical(pairs, all_fields(method))
+        defaults = dict(setting.defaults if setting else {})
+        if preset := given.get("preset"):
+            defaults |= preset_options(
+                str(preset), setting.name if setting else None, method.__name__
+            )
+        if _backbone_sources(given):
+            defaults.pop("backbone", None)
+        values = _canonical(defaults.items(), all_fields(method)) | given
         _settle_backbone(method, values)
-        for name in sorted(values.keys() - fields_for(method).keys()):
+        for name in sorted(given.keys() - fields_for(method).keys()):
             warn(f"--{name} is another method's option; {method.__name__} ignores it")
         parts: list[Any] = [
             owner.parse({name: values[name] for name in owner.model_fields if name in values})
@@ -74,6 +92,17 @@ class Job:
         job = cls(method, *parts)
         check_name(job.run.model)
         return job
+
+    @property
+    def two_predictors(self) -> bool:
+        """Whether the global test set is scored with another predictor than the local one."""
+        return self.method.client.two_predictors and not self.client.same_predictor
+
+    @property
+    def predictor(self) -> str:
+        """What the last evaluation scores."""
+        other = " on local test sets, and the shared head alone on the global one"
+        return self.method.client.predicts_with + (other if self.two_predictors else "")
 
     def values(self) -> dict[str, Any]:
         """Return every option by its long name, as JSON can hold it."""
@@ -106,20 +135,24 @@ def _canonical(pairs: Iterable[tuple[str, Any]], fields: Mapping[str, FieldInfo]
     return values
 
 
+def _backbone_sources(values: Mapping[str, Any]) -> int:
+    trains = HeadOptions.parse({"train_backbone": values.get("train_backbone", False)})
+    return trains.train_backbone + ("backbone_ckpt" in values) + ("backbone" in values)
+
+
 def _settle_backbone(method: type[Strategy], values: dict[str, Any]) -> None:
     """Require one source of a backbone for a head, and none for other methods."""
-    trains = HeadOptions.parse({"train_backbone": values.get("train_backbone", False)})
-    sources = trains.train_backbone + ("backbone_ckpt" in values)
+    sources = _backbone_sources(values)
     if not issubclass(options_class(method), HeadOptions):
         if sources:
             raise InputError(
                 f"{method.__name__} trains its own model: "
-                "--backbone_ckpt and --train_backbone are for the one-shot heads"
+                "--backbone_ckpt, --backbone and --train_backbone are for the one-shot heads"
             )
     elif sources != 1:
         raise InputError(
             f"{method.__name__} needs exactly one of --backbone_ckpt FILE (another run's "
-            "*_terminal.pt) and --train_backbone"
+            "*_terminal.pt), --backbone METHOD (that method's run) and --train_backbone"
         )
-    elif "backbone_ckpt" in values:
+    elif {"backbone_ckpt", "backbone"} & values.keys():
         values["rounds"] = 1

@@ -11,6 +11,9 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Scalar = bool | bytes | float | int | str
 
+#: The two phases that the base classes know.
+TRAIN, EVALUATE = "train", "evaluate"
+
 _LAYOUT = "fedbench.layout"
 
 

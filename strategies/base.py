@@ -16,14 +16,14 @@ from flwr.server.strategy import Strategy as FlowerStrategy
 from fedbench.clients.base import Client
 from fedbench.config import Options, option, options_class
 from fedbench.errors import RoundError, RunError
-from fedbench.messages import Array, Bundle, Key, Scalar
+from fedbench.messages import TRAIN, Array, Bundle, Key, Scalar
 from fedbench.models.model import Model
 from fedbench.parameters import ArrayParameters
+from fedbench.randomness import derive_seed
 from fedbench.strategies.replies import Reply
 from fedbench.strategies.roster import Roster, Sampler
 from fedbench.training.tensors import weights_of
 
-TRAIN = "train"
 Instruction = tuple[ClientProxy, Parameters, dict[str, Scalar]]
 
 
@@ -66,13 +66,19 @@ class Strategy(FlowerStrategy):
     citation: ClassVar[str]
     #: Whether the protocol also evaluates before the first training round.
     scores_initial_model: ClassVar[bool] = False
+    #: Whether the model's backbone is trained and common to all, so that a head can build on it.
+    shares_backbone: ClassVar[bool] = True
+    #: Whether the method is undefined unless some client has a training sample of each class.
+    needs_every_class: ClassVar[bool] = False
+    #: What must be said wherever the method's name stands beside a result.
+    caveat: ClassVar[str] = ""
     options: StrategyOptions
 
     def __init__(self, model: Model, num_clients: int, **options: Any) -> None:
         self.options = options_class(type(self)).parse(options)  # type: ignore[assignment]
         self.num_clients = num_clients
         self.sampler = Sampler(num_clients, self.options.join_ratio, self.options.seed)
-        self.state = Bundle(model=weights_of(model))
+        self.state = self.initial_state(model)
         #: The tag of each client's last accepted state, for those that have any.
         self.tags: dict[int, str] = {}
         self._resumable_tags: dict[int, str] = {}
@@ -80,13 +86,21 @@ class Strategy(FlowerStrategy):
 
     # What a method defines.
 
+    def initial_state(self, model: Model) -> Bundle:
+        """Return the server's first state. Its group `model` is what checkpoints hold."""
+        return Bundle(model=weights_of(model))
+
     def plan(self) -> list[Exchange]:
         """Return the run's exchanges."""
         return [Exchange(TRAIN, step) for step in range(self.options.rounds)]
 
     def download(self, exchange: Exchange, client_id: int) -> Bundle:
         """Return what a client receives; in an evaluation, the phase is `evaluate`."""
-        return Bundle(model=self.state["model"])
+        return self.state
+
+    def random(self, purpose: str) -> np.random.Generator:
+        """Return a generator that depends on the seed and `purpose` alone."""
+        return np.random.default_rng(derive_seed(self.options.seed, f"server/{purpose}", 0, 0))
 
     # The schedule.
 

@@ -10,9 +10,9 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as FlowerStrategy
 
 from fedbench.config import Options, option
-from fedbench.messages import Scalar
+from fedbench.messages import EVALUATE, TRAIN, Scalar
 from fedbench.metrics import Counts, Evaluation, Table, compute_metrics
-from fedbench.strategies.base import TRAIN, Exchange, Strategy
+from fedbench.strategies.base import Exchange, Strategy
 
 __all__ = ["EvaluationStrategy"]
 
@@ -52,13 +52,13 @@ class EvaluationStrategy(FlowerStrategy):
         """Return the evaluation that follows Flower's round `server_round`, if one does."""
         done = self.strategy.exchange(server_round)
         if server_round == self.num_rounds:
-            return Exchange("evaluate", done.step + 1, "all")
+            return Exchange(EVALUATE, done.step + 1, "all")
         coming = self.strategy.exchange(server_round + 1)
         if coming.phase != TRAIN or coming.step % self.options.eval_gap:
             return None
         # A round may have several exchanges; only its first is preceded by an evaluation.
         opens_round = done.step < coming.step or done.phase == "start"
-        return Exchange("evaluate", coming.step, "all") if opens_round else None
+        return Exchange(EVALUATE, coming.step, "all") if opens_round else None
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager

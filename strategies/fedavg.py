@@ -25,4 +25,4 @@ class FedAvg(Strategy):
 
     def after_train(self, replies: Sequence[Reply]) -> None:
         """Average the models."""
-        self.state["model"] = average(replies, "model", [reply.num_samples for reply in replies])
+        self.state["model"] = average(replies, "model")

@@ -15,7 +15,7 @@ import numpy as np
 from fedbench.clients.ghlda import GHLDAClient
 from fedbench.config import option
 from fedbench.messages import Array
-from fedbench.strategies.head import HeadOptions, HeadStrategy
+from fedbench.strategies.head import HeadOptions, LinearHeadStrategy
 from fedbench.strategies.replies import Reply, total
 
 __all__ = ["GHLDA"]
@@ -43,7 +43,7 @@ class GHLDAOptions(HeadOptions):
     )
 
 
-class GHLDA(HeadStrategy):
+class GHLDA(LinearHeadStrategy):
     """One shared Gaussian head on a frozen backbone, fitted in a single exchange."""
 
     client = GHLDAClient

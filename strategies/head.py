@@ -3,8 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedbench.config import option
-from fedbench.messages import Array
+from fedbench.errors import RunError, listing
+from fedbench.messages import Array, Arrays
 from fedbench.strategies.base import Exchange, StrategyOptions
 from fedbench.strategies.fedavg import FedAvg
 from fedbench.strategies.replies import Reply
@@ -16,25 +19,57 @@ class HeadOptions(StrategyOptions):
     train_backbone: bool = option(False, "train the backbone with FedAvg first")
     head_seed: int = option(1, "fixes the draws of a head that makes any", ge=0, lt=2**32)
 
+    def check_backbone(self, algorithm: str) -> None:
+        """Raise an `InputError` if these options rule out a backbone trained by `algorithm`."""
+
 
 class HeadStrategy(FedAvg):
-    """Replaces the head of the model that it is given, or of one that it trains first."""
+    """Fits a head on the backbone that it is given, or on one that it trains first."""
 
     scores_initial_model = True
     options: HeadOptions
-
-    @abstractmethod
-    def fit_head(self, replies: Sequence[Reply]) -> tuple[Array, Array]:
-        """Return the weight [C, d] and the bias [C], from all clients' statistics."""
 
     def plan(self) -> list[Exchange]:
         """Ask every client for its statistics, after any training."""
         training = super().plan() if self.options.train_backbone else []
         return [*training, Exchange("statistics", training[-1].step if training else 0, "all")]
 
+
+class LinearHeadStrategy(HeadStrategy):
+    """Writes one linear head, common to all clients, over the model's own."""
+
+    @abstractmethod
+    def fit_head(self, replies: Sequence[Reply]) -> tuple[Array, Array]:
+        """Return the weight [C, d] and the bias [C], from all clients' statistics."""
+
     def after_statistics(self, replies: Sequence[Reply]) -> None:
-        """Write the fitted head over the model's own."""
-        model = dict(self.state["model"])
-        for name, fitted in zip(("head.weight", "head.bias"), self.fit_head(replies), strict=True):
-            model[name] = fitted.astype(model[name].dtype, order="C")
-        self.state["model"] = model
+        """Fit the head."""
+        self.state["model"] = with_head(self.state["model"], *self.fit_head(replies))
+
+
+def with_head(model: Arrays, weight: Array, bias: Array) -> Arrays:
+    """Return the weights of `model` with another linear head, in the type of the old one."""
+    head = {"head.weight": weight, "head.bias": bias}
+    return model | {name: new.astype(model[name].dtype, order="C") for name, new in head.items()}
+
+
+def pooled_means(counts: Array, sums: Array) -> Array:
+    """Return μ_c [C, d], for a method that cannot do without any class."""
+    if absent := np.flatnonzero(counts == 0).tolist():
+        raise RunError(f"no client has a training sample of class {listing(absent)}")
+    means: Array = sums / counts[:, None]
+    return means
+
+
+def unit_rows(rows: Array) -> Array:
+    """Scale each row to length 1; a zero row stays zero."""
+    scaled: Array = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    return scaled
+
+
+def mean_variance(covariance: Array, means: Array) -> float:
+    """Return tr / d, for a ridge relative to it. It must stand out from the sums' rounding."""
+    variance = float(np.trace(covariance)) / len(covariance)
+    if variance <= 1e-13 * np.square(means).mean():
+        raise RunError("the backbone's features do not vary, so they have no covariance")
+    return variance

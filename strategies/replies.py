@@ -30,12 +30,14 @@ class Reply:
         return Bundle.unpack(arrays_of(self.result.parameters), self.result.metrics)
 
 
-def average(replies: Sequence[Reply], group: str, weights: Sequence[float]) -> Arrays:
-    """Return the weighted mean of a group, in its own dtype, adding one reply at a time.
+def average(replies: Sequence[Reply], group: str, *, weighted: bool = True) -> Arrays:
+    """Return the mean of a group, weighted by sample counts unless told otherwise.
 
+    It is taken in the arrays' own type, one reply at a time.
     Integer arrays (BatchNorm's batch counters) are taken from the first reply.
     """
     mean: Arrays = {}
+    weights = [reply.num_samples if weighted else 1 for reply in replies]
     total_weight = sum(weights)
     for reply, weight in zip(replies, weights, strict=True):
         for name, array in reply.upload[group].items():

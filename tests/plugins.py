@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import cross_entropy, dropout
 
 from fedbench.clients import FedRODClient
-from fedbench.clients.base import ClientOptions
+from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.strategies import FedROD
 

@@ -12,6 +12,8 @@ from fedbench.errors import InputError, RunError, suggestion
 COMMANDS = {
     "prepare": "make the federation of a setting",
     "run": "run one experiment",
+    "predict": "label images with a client's predictor from a finished run",
+    "export": "write a client's predictor as ONNX",
     "methods": "list the methods, with their options and citations",
 }
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -32,7 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
     except RunError as error:
-        print(f"error: {error}\nThe run has stopped; --resume continues it.", file=sys.stderr)
+        print(
+            f"error: {error}\nThe run has stopped; with the same options, --resume continues it.",
+            file=sys.stderr,
+        )
         return FAILED
     except KeyboardInterrupt:
         advice = " The same command with --resume continues the run." if command == "run" else ""
@@ -40,6 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     except BrokenPipeError:  # As under `| head`: keep Python from flushing into it again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except OSError as error:  # Such as a disk that is full before the run has a folder.
+        print(f"error: {error}", file=sys.stderr)
         return FAILED
     finally:
         for number, handler in handlers.items():

@@ -21,6 +21,8 @@ def main(argv: list[str]) -> None:
     common = _describe("FedAvg")["options"]
     for method in methods:
         print(f"{method['name']}: {method['summary']}\n  {method['citation']}")
+        if method["caveat"]:
+            print(f"  Ours is {method['caveat']}.")
         for name, about in method["options"].items():
             if about != common.get(name):
                 print(f"  --{name} {json.dumps(about['default'])}: {about['description']}")
@@ -33,5 +35,6 @@ def _describe(name: str) -> dict[str, Any]:
         "name": name,
         "summary": (inspect.getdoc(method) or "").partition("\n")[0],
         "citation": getattr(method, "citation", ""),
+        "caveat": method.caveat,
         "options": {key: about for schema in schemas for key, about in schema.items()},
     }

@@ -67,6 +67,12 @@ class Federation(ABC):
     def global_test(self) -> Samples:
         """Read the test set that all clients share."""
 
+    def pooled(self) -> Samples:
+        """Read all clients' training samples, in client order."""
+        shards = [self.shard(k, "train") for k in range(self.manifest.num_clients)]
+        x, y = np.concatenate([s.x for s in shards]), np.concatenate([s.y for s in shards])
+        return Samples(x, y, self.manifest.normalisation)
+
 
 class Digest:
     """The content digest of a federation, fed one set of samples at a time."""

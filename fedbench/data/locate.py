@@ -1,14 +1,19 @@
 """Find the federation that `--dataset` means."""
 
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedbench.data.federation import Federation, Manifest
 from fedbench.data.npz import NpzFederation, is_npz_layout
 from fedbench.data.prepare import prepare, prepared_path
 from fedbench.data.prepared import MANIFEST, PreparedFederation
-from fedbench.data.settings import find_setting, settings
+from fedbench.data.settings import Setting, find_setting, settings
+from fedbench.data.sources import cifar, fedrs
 from fedbench.errors import InputError, listing, suggestion
+from fedbench.files import expand
 
 
 def open_dataset(
@@ -22,17 +27,21 @@ def open_dataset(
         default = prepared_path(data_root, setting)
         named = [data_root / name for name in (setting.reference_name, setting.name) if name]
         for path in (*named, default):
-            if federation := _open(path, setting.name):
-                if federation.manifest.setting != setting.name:
-                    raise InputError(f"{path} holds {federation.manifest.setting}, not {dataset}")
-                return setting.name, federation
+            if federation := _open(path):
+                return setting.name, _as_setting(federation, setting)
         say(f"Preparing {setting.name} in {default}")
         return setting.name, prepare(setting, default, data_root, say=say)
-    given = Path(dataset).expanduser()
-    if not given.is_absolute() and (federation := _open(data_root / given)):
+    given = expand(dataset)
+    here = _open(given)
+    explicit = given.is_absolute() or dataset.startswith((f".{os.sep}", f"..{os.sep}"))
+    if not explicit and (federation := _open(data_root / given)):
+        if here and here.path != federation.path:
+            raise InputError(
+                f"--dataset {dataset} could be {here.path} or {federation.path}: give it in full"
+            )
         return "_".join(given.parts).strip("._") or federation.path.name, federation
-    if federation := _open(given):
-        return federation.path.name, federation
+    if here:
+        return here.path.name, here
     if given.is_dir() or (data_root / given).is_dir():
         raise InputError(
             f"--dataset {dataset}: that folder has neither {MANIFEST} nor train/<k>.npz files. "
@@ -56,7 +65,26 @@ def incompleteness(manifest: Manifest) -> str | None:
     )
 
 
-def _open(path: Path, setting: str | None = None) -> Federation | None:
+def _as_setting(federation: Federation, setting: Setting) -> Federation:
+    """Check that a federation is the setting's. NPZ files get what they do not record from it."""
+    manifest = federation.manifest
+    if isinstance(federation, NpzFederation):
+        found = manifest.num_clients, manifest.num_classes, manifest.input_shape[-1]
+        if found != (expected := (setting.num_clients, setting.num_classes, setting.img_size)):
+            raise InputError(
+                f"{setting.name} has (clients, classes, pixels) {expected}, but {federation.path} "
+                f"has {found}. To run it as other data, give its whole path as --dataset."
+            )
+        known: dict[str, Any] = {"setting": setting.name, "normalisation": cifar.NORMALISATION}
+        if setting.source == "fedrs":
+            known |= {"normalisation": fedrs.NORMALISATION, "class_names": fedrs.CLASS_NAMES}
+        return replace(federation, manifest=manifest.model_copy(update=known))
+    if manifest.setting != setting.name:
+        raise InputError(f"{federation.path} holds {manifest.setting}, not {setting.name}")
+    return federation
+
+
+def _open(path: Path) -> Federation | None:
     if (path / MANIFEST).is_file():
         return PreparedFederation.open(path.resolve())
-    return NpzFederation.open(path.resolve(), setting) if is_npz_layout(path) else None
+    return NpzFederation.open(path.resolve()) if is_npz_layout(path) else None

@@ -8,6 +8,7 @@ Each file has one member, `data`: a pickled dict of normalised inputs `x` and la
 import io
 import json
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,7 @@ class NpzFederation(Federation):
     """A folder in the reference's layout, with any number of clients and classes."""
 
     @classmethod
-    def open(cls, path: Path, setting: str | None = None) -> "NpzFederation":
+    def open(cls, path: Path) -> "NpzFederation":
         """Check and count every file, since this layout has no manifest to trust."""
         declared = _declared_sizes(path / "config.json")
         num_clients = _count_clients(path, declared.get("num_clients"))
@@ -77,7 +78,6 @@ class NpzFederation(Federation):
         num_classes = _count_classes(path, np.concatenate(labels), declared.get("num_classes"))
         counts = [np.bincount(y, minlength=num_classes).tolist() for y in labels]
         manifest = Manifest(
-            setting=setting,
             partition="NPZ files, as given",
             class_names=[str(c) for c in range(num_classes)],
             normalisation=None,
@@ -91,11 +91,14 @@ class NpzFederation(Federation):
 
     def shard(self, client_id: int, split: Split) -> Samples:
         """Read one client's training or test samples."""
-        return read_npz(_file(self.path, client_id, split))
+        return self._read(_file(self.path, client_id, split))
 
     def global_test(self) -> Samples:
         """Read the global test set."""
-        return read_npz(self.path / GLOBAL_TEST)
+        return self._read(self.path / GLOBAL_TEST)
+
+    def _read(self, file: Path) -> Samples:
+        return replace(read_npz(file), normalisation=self.manifest.normalisation)
 
 
 def _file(path: Path, client_id: int, split: Split) -> Path:

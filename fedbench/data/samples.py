@@ -20,7 +20,11 @@ class Normalisation:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Inputs `x` [n, ...] and labels `y` [n]. Without `normalisation`, `x` is used as it is."""
+    """Inputs `x` [n, ...] and labels `y` [n].
+
+    Integer inputs are raw, and get `normalisation`. Floating ones are used as they are; for them
+    it says how they were made.
+    """
 
     x: NDArray[Any]
     y: NDArray[np.int64]

@@ -16,17 +16,23 @@ class Setting(Options):
     reference_name: str | None = None
     source: Literal["digits", "cifar10", "cifar100", "fedrs"]
     num_clients: int
+    num_classes: int
+    img_size: int
     #: The Dirichlet concentration; FedRS comes with its clients.
     alpha: float | None = None
     seed: int = 1
     defaults: dict[str, Any]
 
 
+def configs_folder() -> Path:
+    """Return configs/, which lies beside the package in a Flower app bundle and else within it."""
+    return next(filter(Path.is_dir, (Path(root, "configs") for root in fedbench.__path__)))
+
+
 @cache
 def settings() -> dict[str, Setting]:
     """Return every setting by name."""
-    places = (Path(root, "configs", "settings.toml") for root in fedbench.__path__)
-    tables = tomllib.loads(next(filter(Path.is_file, places)).read_text(encoding="utf-8"))
+    tables = tomllib.loads((configs_folder() / "settings.toml").read_text(encoding="utf-8"))
     return {name: Setting(name=name, **table) for name, table in tables.items()}
 
 

@@ -18,7 +18,7 @@ def resnet18(channels: int, num_classes: int) -> Model:
         raise InputError(f"ResNet18 takes 3 channels and the data has {channels}: use small-cnn")
     base = models.resnet18(weights=None, num_classes=num_classes)
     head, base.fc = base.fc, nn.Identity()
-    return Model(base, head)
+    return Model(base, head, stages={"layer2": 128, "layer3": 256})
 
 
 def small_cnn(channels: int, num_classes: int) -> Model:
@@ -33,7 +33,7 @@ def small_cnn(channels: int, num_classes: int) -> Model:
         for depth, (inputs, outputs) in enumerate(pairwise(widths))
     ]
     base = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return Model(base, nn.Linear(widths[-1], num_classes))
+    return Model(base, nn.Linear(widths[-1], num_classes), stages={"0": 16, "1": 32})
 
 
 ARCHITECTURES: dict[str, Callable[[int, int], Model]] = {

@@ -1,16 +1,30 @@
 """The shape that every model has: a backbone and a head over its features."""
 
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
 class Model(nn.Module):
-    """`base` maps inputs to features [n, d]; `head` maps those to logits [n, C]."""
+    """`base` maps inputs to features [n, d]; `head` maps those to logits [n, C].
 
-    def __init__(self, base: nn.Module, head: nn.Linear) -> None:
+    Args:
+        base: the backbone.
+        head: the classifier, with a bias.
+        stages: for FedGRC, the submodules of `base` whose pooled outputs join the features: their
+            names and numbers of channels, in the order in which they run.
+    """
+
+    def __init__(
+        self, base: nn.Module, head: nn.Linear, *, stages: Mapping[str, int] | None = None
+    ) -> None:
         super().__init__()
         self.base = base
         self.head = head
+        self.stages = dict(stages or {})
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits of a batch."""
@@ -18,6 +32,32 @@ class Model(nn.Module):
         return logits
 
 
+class Multilayer(nn.Module):
+    """A backbone whose features are preceded by the average-pooled outputs of its stages."""
+
+    def __init__(self, backbone: nn.Module, stages: Iterable[str]) -> None:
+        super().__init__()
+        self.backbone, self.stages = backbone, tuple(stages)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the joined features of a batch."""
+        pooled = []
+
+        def pool(stage: nn.Module, inputs: object, output: Tensor) -> None:
+            pooled.append(output.unsqueeze(-1).flatten(2).mean(2))
+
+        with ExitStack() as hooks:
+            for name in self.stages:
+                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(pool))
+            features = self.backbone(x)
+        return torch.cat([*pooled, features], dim=1)
+
+
 def smallest_batch(model: nn.Module) -> int:
     """Return the fewest samples that `model` can train on: BatchNorm needs two."""
-    return 2 if any(isinstance(module, _BatchNorm) for module in model.modules()) else 1
+    return 2 if batch_norms(model) else 1
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """Return the BatchNorm layers of `model`."""
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]

@@ -1,7 +1,7 @@
 """An experiment: a job and its data, checked against each other before anything starts."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -12,22 +12,25 @@ import fedbench
 from fedbench.data.federation import Federation
 from fedbench.data.locate import incompleteness, open_dataset
 from fedbench.data.settings import find_setting, settings
-from fedbench.errors import InputError, listing
+from fedbench.errors import InputError, listing, suggestion
 from fedbench.job import Job, Pairs, all_fields
 from fedbench.models.architectures import build_model
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
+from fedbench.registry import builtin_methods
 from fedbench.runtime.console import Console
 from fedbench.storage import run_folder
-from fedbench.storage.checkpoints import Backbone
+from fedbench.storage.backbone import Backbone
 from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.evaluation import EvaluationStrategy
+from fedbench.strategies.head import HeadOptions
 
 #: Options that change no result, so a resumed run may give them anew. Data and backbones are
 #: known by their digests, not by their paths; the device, once the workers have named theirs.
 _INCIDENTAL = {
     *("runtime", "workers", "resume", "quiet", "ckpt_every", "device", "device_id"),
-    *("algorithm", "dataset", "data_root", "output_root", "backbone_ckpt"),
+    *("algorithm", "dataset", "data_root", "output_root", "backbone_ckpt", "backbone"),
+    *("preset", "save_predictors"),
 }
 #: The reference writes these constants, and scripts made for it may look for them.
 _REFERENCE_CONSTANTS = {
@@ -47,7 +50,7 @@ class Experiment:
     job: Job
     setting: str
     federation: Federation
-    backbone: Backbone | None
+    backbone: Backbone | None = None
 
     @classmethod
     def load(cls, pairs: Pairs, console: Console) -> "Experiment":
@@ -70,13 +73,51 @@ class Experiment:
                 f"{federation.path} has no global_test.npz. With --global_test local each client's "
                 "own test set stands in, which changes every metric but Local and L@25."
             )
-        setting = settings().get(manifest.setting or "")
-        job = Job.of([*(setting.defaults if setting else {}).items(), *pairs, *sizes.items()])
-        backbone = None
-        if job.run.backbone_ckpt is not None:
-            expected = job.values() | {"data_digest": manifest.digest}
-            backbone = Backbone.open(job.run.backbone_ckpt, expected)
-        return cls(job, name, federation, backbone)
+        job = Job.of([*pairs, *sizes.items()], setting=settings().get(manifest.setting or ""))
+        absent = [
+            str(c) for c, n in enumerate(zip(*manifest.train_counts, strict=True)) if not any(n)
+        ]
+        if absent and job.method.needs_every_class:
+            raise InputError(
+                f"{job.method.__name__} needs a training sample of every class, "
+                f"and no client has one of class {listing(absent)}"
+            )
+        return cls(job, name, federation)._with_backbone()
+
+    def _with_backbone(self) -> "Experiment":
+        """Find and check the backbone, if this is a head on another run's."""
+        job, run = self.job, self.job.run
+        if run.backbone is not None:
+            name = f"{run.backbone.rpartition(':')[2]}_{run.goal}"
+            path = RunFolder(run.output_root, self.setting, job.strategy.seed, name).terminal
+            if not path.exists():
+                raise InputError(
+                    f"--backbone {run.backbone}: there is no {path}. Run that method first, with "
+                    f"the same data, seed and goal.{suggestion(run.backbone, builtin_methods())}"
+                )
+            run = run.model_copy(update={"backbone": None, "backbone_ckpt": path})
+        if run.backbone_ckpt is None:
+            return self
+        ours = {"data_digest": self.federation.manifest.digest, "dataset": self._dataset_name}
+        backbone = Backbone.open(run.backbone_ckpt, job.values() | ours)
+        if not _inherited(backbone, "shares_backbone", default=True):
+            raise InputError(
+                f"--backbone_ckpt {backbone.path}: {backbone.algorithm} trains no shared backbone"
+            )
+        assert isinstance(job.strategy, HeadOptions)
+        job.strategy.check_backbone(backbone.algorithm)
+        return replace(self, job=replace(job, run=run), backbone=backbone)
+
+    @property
+    def _dataset_name(self) -> str:
+        setting = find_setting(self.job.run.dataset)
+        return (setting and setting.reference_name) or self.job.run.dataset
+
+    @property
+    def caveat(self) -> str:
+        """What must be said beside the results, of the method or of its backbone's."""
+        theirs = self.backbone and _inherited(self.backbone, "caveat", default="")
+        return self.job.method.caveat or (f"fitted on the backbone of {theirs}" if theirs else "")
 
     @property
     def algorithm(self) -> str:
@@ -98,7 +139,12 @@ class Experiment:
         )
         if with_backbone and self.backbone:
             self.backbone.load_into(model)
-        return accelerate(model, manifest.input_shape) if job.run.fast_path else model
+        if not job.run.fast_path:
+            return model
+        # Somebody else's method may add noise, prune or clip, and one scalar cannot stand for that.
+        return accelerate(
+            model, manifest.input_shape, crop=job.method in builtin_methods().values()
+        )
 
     def strategy(self, model: Model) -> EvaluationStrategy:
         """Build the method's strategy around `model`, inside the evaluation."""
@@ -109,19 +155,30 @@ class Experiment:
 
     def warnings(self, model: Model) -> list[str]:
         """Return what a user should know before trusting the results."""
-        manifest, shortest = self.federation.manifest, self.job.client.shortest_batch(model)
-        found = [text] if (text := incompleteness(manifest)) else []
-        idle = [k for k, counts in enumerate(manifest.train_counts) if sum(counts) < shortest]
-        if idle and not self.backbone:
+        manifest, fewest = self.federation.manifest, self.job.client.fewest_samples(model)
+        found = [text for text in (incompleteness(manifest), self._leak_warning) if text]
+        idle = [k for k, counts in enumerate(manifest.train_counts) if sum(counts) < fewest]
+        if idle and not self.backbone and not self.job.method.client.pools_data:
             found.append(
-                f"{len(idle)} clients have fewer than {shortest} training samples, so they take no "
-                f"step and return the model unchanged, at their full weight: {listing(idle, 50)}"
+                f"{len(idle)} clients have fewer than {fewest} training samples, so they take no "
+                f"step and leave the model unchanged, at their full weight: {listing(idle, 50)}"
             )
         return found
+
+    @property
+    def _leak_warning(self) -> str | None:
+        inferred = "alpha" in self.federation.manifest.recipe
+        if not (inferred and self.backbone and not self.backbone.knows_its_data):
+            return None
+        return (
+            "the backbone comes from the reference benchmark, whose partition differs from ours: "
+            "it has probably been trained on this run's test images. Use the reference's NPZ files."
+        )
 
     def identity(self) -> dict[str, Any]:
         """Return the part of config.json on which the results depend."""
         values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
+        values["algorithm_class"] = f"{self.job.method.__module__}:{self.job.method.__qualname__}"
         values["data_digest"] = self.federation.manifest.digest
         return values | ({"backbone_sha256": self.backbone.sha256} if self.backbone else {})
 
@@ -129,25 +186,34 @@ class Experiment:
         """Return config.json: every method's flags, as the reference has it, then provenance."""
         job, backbone = self.job, self.backbone
         flags = {name: to_jsonable_python(f.default) for name, f in all_fields(job.method).items()}
-        setting = find_setting(job.run.dataset)
         return {
             **flags,
             **job.values(),
             **_REFERENCE_CONSTANTS,
             **self.identity(),
-            "dataset": (setting and setting.reference_name) or job.run.dataset,
+            "dataset": self._dataset_name,
             "global_rounds": job.strategy.rounds - 1,
             "device": device,
             "backbone_source": backbone and backbone.algorithm,
-            **({"backbone_goal": backbone.goal} if backbone else {}),
+            **({"backbone_goal": backbone.config.get("goal")} if backbone else {}),
+            "backbone_warning": self._leak_warning,
             "run_dir": str(self.folder.path),
             "format_version": run_folder.FORMAT_VERSION,
-            "predictor": job.method.client.predicts_with,
+            "predictor": job.predictor,
+            "two_predictors": job.two_predictors,
+            "caveat": self.caveat,
+            "shares_backbone": job.method.shares_backbone,
             "data_path": str(self.federation.path),
             "data_partition": self.federation.manifest.partition,
             "data_warning": incompleteness(self.federation.manifest),
             **environment(gpu),
         }
+
+
+def _inherited(backbone: Backbone, fact: str, default: Any) -> Any:
+    """Look up a fact about a backbone's method. The reference's config.json lacks it."""
+    method = builtin_methods().get(backbone.algorithm)
+    return backbone.config.get(fact, getattr(method, fact, default))
 
 
 def environment(gpu: str) -> dict[str, str]:

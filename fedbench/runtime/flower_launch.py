@@ -3,10 +3,9 @@
 import json
 import time
 from importlib.util import find_spec
-from pathlib import Path
 
 from fedbench.errors import InputError, RunError
-from fedbench.files import write_json
+from fedbench.files import expand, write_json
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.keeper import is_running
@@ -53,7 +52,7 @@ def run_on_flower(experiment: Experiment, allocation: Allocation, console: Conso
     }
     options = job.values() | {"device": allocation.device}
     if job.run.dataset.startswith("~"):  # The server has another HOME.
-        options["dataset"] = str(Path(job.run.dataset).expanduser())
+        options["dataset"] = str(expand(job.run.dataset))
     follower = _Follower(console)
     try:
         with SuperLink({"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)}) as link:

@@ -1,11 +1,13 @@
 """Write a run into its folder as it goes: checkpoints, resume points, and at last the results."""
 
+import math
 import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from fedbench.files import sync, write_json
+from fedbench.messages import TRAIN
 from fedbench.models.fast.rewrite import full_state
 from fedbench.models.model import Model
 from fedbench.runtime.transport import Transport
@@ -13,12 +15,13 @@ from fedbench.storage.checkpoints import save_checkpoint
 from fedbench.storage.results import final_metrics, write_detail, write_summary
 from fedbench.storage.resume import Progress, read_resume_point, write_resume_point
 from fedbench.storage.run_folder import RunFolder
-from fedbench.strategies.base import TRAIN
 from fedbench.strategies.evaluation import EvaluationStrategy
-from fedbench.training.tensors import to_tensor
+from fedbench.training.tensors import tensors_of
 
 #: The share of a run's time that resume points may take.
 RESUME_BUDGET = 0.03
+#: What every `.pt` file repeats of config.json.
+FACTS = ("algorithm", "caveat", "model", "dataset", "seed")
 
 
 class Journal:
@@ -55,16 +58,15 @@ class Journal:
         ends_training = exchange.step == self._config["global_rounds"]
         if every and exchange.phase == TRAIN and (exchange.step % every == 0 or ends_training):
             self._save_model(self._folder.checkpoint(exchange.step), exchange.step)
-        if last:
-            self._write_results(exchange.step)
-        elif (began := time.monotonic()) >= self._next_point:
+        if not last and (began := time.monotonic()) >= self._next_point:
             self._write_resume_point()
             self._next_point = began + (time.monotonic() - began) / RESUME_BUDGET
 
     def _save_model(self, path: Path, step: int) -> None:
-        state = {name: to_tensor(array) for name, array in self._method.state["model"].items()}
-        facts = {key: self._config[key] for key in ("algorithm", "model", "dataset", "seed")}
-        save_checkpoint(path, full_state(self._model, state), step=step, **facts)
+        groups = {name: tensors_of(arrays) for name, arrays in self._method.state.groups.items()}
+        model = full_state(self._model, groups.pop("model"))
+        facts = {key: self._config[key] for key in (*FACTS, "shares_backbone")}
+        save_checkpoint(path, model, step=step, server_state=groups, **facts)
 
     def _write_resume_point(self) -> None:
         """Write clients' new states, then the file that names them, then drop the old ones."""
@@ -85,16 +87,15 @@ class Journal:
             write_detail(self._folder.detail, self._config, self.progress.timestamp, rows)
             self._saved_rows = len(rows)
 
-    def _write_results(self, step: int) -> None:
+    def finish(self) -> None:
+        """Write the results."""
         folder, progress = self._folder, self.progress
         self._write_detail()
         write_summary(folder.summary, self._config, progress.timestamp, progress.evaluations)
-        self._save_model(folder.terminal, step)
+        self._save_model(folder.terminal, self._method.exchanges[-1].step)
         write_json(folder.timing, {"seconds": time.monotonic() - self._started})
-        metrics = final_metrics(
-            progress.evaluations[-1],
-            self._config["rare_class_k"],
-            progress.total_comm_bytes,
-            progress.wire_bytes,
-        )
+        traffic: tuple[float, float] = progress.total_comm_bytes, progress.wire_bytes
+        if self._method.client.pools_data:  # Its messages are an artefact of the simulation.
+            traffic = math.nan, math.nan
+        metrics = final_metrics(progress.evaluations[-1], self._config["rare_class_k"], *traffic)
         write_json(folder.metrics, metrics)  # Last: it marks the run as finished.

@@ -2,7 +2,7 @@
 
 Flower's SuperLink starts detached processes that nothing else would stop, and Ray's agents outlive
 a killed driver by a minute. The keeper waits on a pipe from the run. When that closes, it ends the
-processes in its care, and deletes their scratch folder.
+processes that work in its scratch folder, and deletes that.
 """
 
 import ctypes
@@ -12,14 +12,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-#: Seconds between two looks at what the adopted processes have started.
+#: Seconds between two looks at what Ray has started.
 _WATCH = 0.5
 
 
@@ -40,11 +40,6 @@ class Keeper:
                 bufsize=0,
                 start_new_session=True,  # Ctrl-C is for the run; the pipe tells the keeper.
             )
-
-    def adopt(self, processes: Iterable[psutil.Process]) -> None:
-        """Put more processes in its care, with all that they start."""
-        assert self._process.stdin is not None
-        self._process.stdin.write("".join(f"{process.pid}\n" for process in processes).encode())
 
     def command_has_ended(self) -> bool:
         """Whether the command was started and is gone."""
@@ -70,36 +65,36 @@ def _keep(folder: str, command: list[str]) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become ours.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    adopted: set[psutil.Process] = set()
+    found: set[psutil.Process] = set()
     try:
         if command:
             subprocess.Popen(command, stdin=subprocess.DEVNULL)
-        _watch(adopted)
+        _watch(folder, found)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _kill(adopted)
+        _kill([*found, *_ray_processes(folder, psutil.process_iter())])
         while descendants := psutil.Process().children(recursive=True):
             _kill(descendants)
             psutil.wait_procs(descendants, timeout=1)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _watch(adopted: set[psutil.Process]) -> None:
-    """Until an empty line or the end of input, gather the processes named and their descendants.
+def _watch(folder: str, found: set[psutil.Process]) -> None:
+    """Until the pipe stirs, gather the run's Ray processes and their descendants.
 
-    Those cannot be looked up at the end: by then their parent may be dead.
+    Workers do not name the folder, and by the end their parent may be dead.
     """
-    roots = []
-    with os.fdopen(0, "rb", buffering=0) as pipe:
-        while True:
-            if select.select([pipe], [], [], _WATCH)[0]:
-                if not (line := pipe.readline().strip()):
-                    return
-                with suppress(psutil.NoSuchProcess):
-                    roots.append(psutil.Process(int(line)))
-            for root in roots:
-                with suppress(psutil.NoSuchProcess):
-                    adopted.update([root, *root.children(recursive=True)])
+    run = psutil.Process(os.getppid())
+    while not select.select([sys.stdin], [], [], _WATCH)[0]:
+        with suppress(psutil.NoSuchProcess):
+            found.update(_ray_processes(folder, run.children()))
+
+
+def _ray_processes(folder: str, among: Iterable[psutil.Process]) -> Iterator[psutil.Process]:
+    for process in among:
+        with suppress(psutil.Error):
+            if any(f"={folder}/ray/" in argument for argument in process.cmdline()):
+                yield from (process, *process.children(recursive=True))
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:

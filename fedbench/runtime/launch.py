@@ -22,10 +22,14 @@ from fedbench.storage.run_folder import read_json
 
 @dataclass(frozen=True)
 class RunResult:
-    """A finished run: its folder, and its metrics.json (fractions; None where undefined)."""
+    """A finished run: its folder, and its metrics.json (fractions; None where undefined).
+
+    `caveat` is what must be said wherever these figures stand beside the method's name.
+    """
 
     path: Path
     metrics: dict[str, float | None]
+    caveat: str = ""
 
 
 def run(file: str | Path | None = None, /, **options: Any) -> RunResult:
@@ -76,12 +80,13 @@ def ready(experiment: Experiment, console: Console) -> Model | None:
 def report(experiment: Experiment, console: Console) -> RunResult:
     """Show the results as the folder has them."""
     folder, job = experiment.folder, experiment.job
-    result = RunResult(folder.path, read_json(folder.metrics))
+    result = RunResult(folder.path, read_json(folder.metrics), experiment.caveat)
     console.say(
-        f"\nAll {job.run.num_clients} clients, scored after the last exchange "
-        f"with {job.method.client.predicts_with}:"
+        f"\nAll {job.run.num_clients} clients, scored after the last exchange with {job.predictor}:"
     )
     console.table(result.metrics)
+    if experiment.caveat:
+        console.say(f"{experiment.algorithm} here is {experiment.caveat}.")
     console.say(f"Results are in {folder.path}")
     return result
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -28,11 +28,10 @@ def private_ray(cpus: int, gpus: tuple[str, ...], store_bytes: int) -> Iterator[
             raise InputError(f"Ray cannot be imported ({error}). Use --runtime inline.") from None
         if not ray.is_initialized():
             home = make_scratch_home()
-            keeper = stack.enter_context(closing(Keeper(home)))
+            stack.enter_context(closing(Keeper(home)))
             stack.callback(ray.shutdown)
             _stay_on_loopback(stack)
             _start(home, cpus, gpus, store_bytes)
-            keeper.adopt(_processes_in(home))
         yield
 
 
@@ -58,14 +57,6 @@ def _start(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> No
             )
         except Exception as error:
             raise RunError(f"Ray did not start ({error}). Try --runtime inline.") from error
-
-
-def _processes_in(home: Path) -> Iterator[psutil.Process]:
-    """Find Ray's processes among this one's: each names the folder on its command line."""
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if str(home / "ray") in " ".join(child.cmdline()):
-                yield child
 
 
 def _stay_on_loopback(stack: ExitStack) -> None:

@@ -6,23 +6,29 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from flwr.common import Code
+from flwr.common import Code, FitIns
 from flwr.server import History, Server
 from flwr.server.client_proxy import ClientProxy
 
 from fedbench.errors import InputError, RoundError, RunError
+from fedbench.messages import TRAIN
 from fedbench.metrics import METRICS
 from fedbench.models.model import Model
 from fedbench.runtime.console import Console, percent
 from fedbench.runtime.dispatch import dispatch
 from fedbench.runtime.experiment import Experiment, environment
-from fedbench.runtime.journal import Journal
+from fedbench.runtime.journal import FACTS, Journal
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.traffic import Traffic
 from fedbench.runtime.transport import Transport
 from fedbench.runtime.worker import cause_of
+from fedbench.storage.deployment import DeploymentWriter
 from fedbench.strategies.base import Exchange
 from fedbench.strategies.evaluation import EvaluationStrategy
+from fedbench.strategies.replies import Reply
+
+#: Each may hold a whole backbone.
+_PREDICTORS_AT_ONCE = 20
 
 
 class RunServer(Server):
@@ -54,7 +60,7 @@ class RunServer(Server):
                 try:
                     config = self._begin(device, gpu)
                     journal = Journal(folder, config, self._model, self.strategy, self._transport)
-                    return self._run(journal, num_rounds, timeout), journal.progress.seconds
+                    return self._run(journal, config, timeout), journal.progress.seconds
                 except KeyboardInterrupt:
                     folder.mark("interrupted", "a signal")
                     raise
@@ -72,15 +78,26 @@ class RunServer(Server):
                 )
         config = experiment.config(device, gpu)
         experiment.folder.begin(config)
+        method = self._method
+        exchange = next((e for e in method.exchanges if e.phase == TRAIN), method.exchanges[-1])
         self._console.say(
             f"{experiment.algorithm} on {experiment.setting}: {config['model']}, "
-            f"{self._method.sampler.per_round} of {self._method.num_clients} clients a round, "
+            f"{len(method.participants(exchange))} of {method.num_clients} clients a round, "
             f"{device}, runtime {config['runtime']}"
+            + (
+                f"\n{experiment.algorithm} here is {experiment.caveat}."
+                if experiment.caveat
+                else ""
+            )
         )
         return config
 
-    def _run(self, journal: Journal, num_rounds: int, timeout: float | None) -> History:
-        history, done = History(), journal.progress.rounds_done
+    def _run(self, journal: Journal, config: dict[str, Any], timeout: float | None) -> History:
+        history, done, num_rounds = (
+            History(),
+            journal.progress.rounds_done,
+            self.strategy.num_rounds,
+        )
         traffic = Traffic(self._model, self._method.num_clients, journal.progress)
         if done:
             self._console.say(f"Resuming after {self._method.exchange(done)}")
@@ -91,6 +108,10 @@ class RunServer(Server):
                 self._fit_round(server_round, timeout, traffic)
                 self._evaluate_round(server_round, timeout, traffic, history)
                 journal.after_round(server_round)
+                if server_round == num_rounds:
+                    if self._experiment.job.run.save_predictors:
+                        self._save_predictors(config, timeout)
+                    journal.finish()
             except RoundError:
                 raise
             except Exception as error:
@@ -128,6 +149,27 @@ class RunServer(Server):
         scores = (f"{name} {percent(float(metrics[key]), 1)}" for key, name in METRICS.items())
         when = "at the end" if row.final else f"before round {row.step}"
         self._console.say(f"{when}: {'  '.join(scores)}  loss {loss:.3f}")
+
+    def _save_predictors(self, config: dict[str, Any], timeout: float | None) -> None:
+        """Send the last evaluation's message once more, as a `fit`, which can return arrays."""
+        method, last = self._method, self.strategy.num_rounds
+        exchange, folder = self.strategy.due(last), self._experiment.folder
+        assert exchange is not None
+        writer = DeploymentWriter(self._model, folder.spool)
+        calls = method.instructions(exchange, method.participants(exchange))
+        calls.sort(key=lambda call: method.roster.id_of(call[0]))
+        for start in range(0, len(calls), _PREDICTORS_AT_ONCE):
+            chunk = calls[start : start + _PREDICTORS_AT_ONCE]
+            some = [(node, FitIns(download, orders)) for node, download, orders in chunk]
+            for node, result in self._ask("fit", some, exchange, last, timeout):
+                reply = Reply(method.roster.id_of(node), result)
+                writer.add(reply.upload, method.download(exchange, reply.client_id))
+        manifest = self._experiment.federation.manifest
+        writer.write(
+            folder.deployment,
+            **{key: config[key] for key in (*FACTS, "predictor", "fast_path", "threads")},
+            **manifest.model_dump(include={"class_names", "input_shape", "normalisation"}),
+        )
 
     def _ask(
         self,

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import torch
 
@@ -25,6 +25,7 @@ class Worker:
         self._job, self._federation = experiment.job, experiment.federation
         self._workspace = Workspace(experiment.model().to(device), fast=self._job.run.fast_path)
         self._shard = lru_cache(_CACHED_SHARDS)(self._federation.shard)
+        self._pooled = cache(self._federation.pooled)
 
     @cached_property
     def _global_test(self) -> Samples | None:
@@ -35,7 +36,10 @@ class Worker:
         train, test = self._shard(client_id, "train"), self._shard(client_id, "test")
         data = ClientData(train, test, self._global_test)
         options = dict(self._job.client)
-        return self._job.method.client(client_id, self._workspace, data, store=store, **options)
+        client = self._job.method.client(client_id, self._workspace, data, store=store, **options)
+        if client.pools_data:
+            client.pooled = self._pooled
+        return client
 
 
 def cause_of(error: BaseException) -> str:
@@ -43,7 +47,7 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, InputError | RunError) or (isinstance(error, OSError) and error.errno):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return f"out of memory; lower --workers or --batch_size. {error}"
+        return f"out of memory; lower --workers, or start anew with a lower --batch_size. {error}"
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 

@@ -32,7 +32,9 @@ def read_bundle(path: Path) -> Bundle:
             arrays = [archive[f"arr_{i}"] for i in range(len(archive.files) - 1)]
             return Bundle.unpack(arrays, header["scalars"])
     except Exception as error:  # A damaged archive can raise nearly anything.
-        raise RunError(f"cannot read the saved state {path}: {error}") from None
+        raise RunError(
+            f"cannot read the saved state {path}: {error}. Delete resume/ to start over."
+        ) from None
 
 
 class FolderStore:

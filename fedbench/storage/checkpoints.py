@@ -1,84 +1,57 @@
-"""The global model as a `.pt` file: plain tensors under torchvision's keys, at full shapes."""
+"""The global model as a `.pt` file: ours, and the reference benchmark's pickled module."""
 
-import hashlib
-import io
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedbench.errors import InputError
-from fedbench.files import write_bytes
+from fedbench.errors import InputError, listing
+from fedbench.storage import tensor_files
 
 FORMAT_VERSION = 1
-#: A head's run must agree with its backbone's in these, or the backbone has seen its test data
-#: or belongs to another repetition.
-_MUST_MATCH = ("seed", "model", "num_classes", "num_clients", "img_size", "data_digest")
 
 
-def save_checkpoint(path: Path, state_dict: Mapping[str, Tensor], **facts: str | int) -> None:
-    """Write a file that `torch.load(weights_only=True)` reads."""
-    buffer = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
-    torch.save({"format_version": FORMAT_VERSION, **facts, "state_dict": dict(state_dict)}, buffer)
-    write_bytes(path, buffer.getvalue())
+def save_checkpoint(path: Path, state_dict: Mapping[str, Tensor], **facts: Any) -> None:
+    """Write plain tensors, under torchvision's keys and at full shapes."""
+    content = {"format_version": FORMAT_VERSION, **facts, "state_dict": dict(state_dict)}
+    tensor_files.save(path, content)
 
 
-@dataclass(frozen=True)
-class Backbone:
-    """The terminal checkpoint of another run, checked against this one."""
-
-    path: Path
-    algorithm: str
-    goal: str
-    sha256: str
-
-    @classmethod
-    def open(cls, path: Path, config: Mapping[str, Any]) -> "Backbone":
-        """Read the config.json beside `path`, and refuse a run that differs from `config`."""
-        try:
-            with path.open("rb") as file:
-                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise InputError(f"--backbone_ckpt {path}: {error.strerror}") from None
-        try:
-            theirs = json.loads(path.with_name("config.json").read_bytes())
-            algorithm, goal = str(theirs["algorithm"]).rpartition(":")[2], str(theirs["goal"])
-            if not algorithm.replace("-", "_").isidentifier():
-                raise ValueError(f"{algorithm!r} is not a method's name")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"--backbone_ckpt {path} needs its run's config.json beside it: {error}"
-            ) from None
-        for key in _MUST_MATCH:
-            if theirs.get(key) != config[key]:
-                raise InputError(
-                    f"--backbone_ckpt {path} comes from a run with {key} {theirs.get(key)}, "
-                    f"and this run has {config[key]}"
-                )
-        return cls(path, algorithm, goal, sha256)
-
-    def load_into(self, model: nn.Module) -> None:
-        """Overwrite the weights of the stock `model`."""
-        try:
-            content = torch.load(self.path, map_location="cpu", weights_only=True)
-            version, state = content["format_version"], dict(content["state_dict"])
-        except Exception:  # A damaged archive or pickle can raise nearly anything.
-            raise InputError(f"{self.path} is damaged, or is not a fedbench checkpoint") from None
-        if version != FORMAT_VERSION:
-            raise InputError(f"{self.path} has format version {version}: it needs a newer fedbench")
-        expected = model.state_dict()
-        for name in {**expected, **state}:
-            want, found = _describe(expected.get(name)), _describe(state.get(name))
-            if want != found:
-                raise InputError(f"{self.path}: {name} should be {want}, but is {found}")
-        model.load_state_dict(state)
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Return the state dict in a checkpoint of either kind."""
+    with torch.serialization.safe_globals(_allowed_classes(path)):
+        content = tensor_files.load(path)
+    if not isinstance(content, nn.Module):
+        tensor_files.check_version(path, content, FORMAT_VERSION, "state_dict", "a *_terminal.pt")
+    try:
+        if not isinstance(content, nn.Module):
+            return dict(content["state_dict"])
+        # The reference's FedRep saves the backbone alone.
+        return dict(content.state_dict(prefix="" if hasattr(content, "base") else "base."))
+    except Exception as error:  # A module that was built from a file can raise nearly anything.
+        raise InputError(f"{path} is damaged: it holds no state dict") from error
 
 
-def _describe(tensor: object) -> str:
-    if not isinstance(tensor, Tensor):
-        return "absent"
-    return f"{tensor.dtype} {list(tensor.shape)}" if tensor.isfinite().all() else "not finite"
+class _Shell(nn.Module):
+    """Stands for any of the reference's own classes: only their tensors are wanted."""
+
+
+def _allowed_classes(path: Path) -> list[Any]:
+    """Return those of the file's classes that a ResNet18 of the reference's is made of."""
+    named: list[str] = []
+    with suppress(Exception):  # Loading the file will say that it is damaged.
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    if not named:
+        return []
+    from torchvision.models import resnet  # a second to import
+
+    layers = (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Linear)
+    classes = (*layers, nn.Sequential, nn.Identity, resnet.ResNet, resnet.BasicBlock)
+    known: dict[str, type] = {f"{cls.__module__}.{cls.__name__}": cls for cls in classes}
+    known |= {name: _Shell for name in named if name.startswith("flcore.trainmodel.")}
+    if strangers := sorted(set(named) - set(known)):
+        raise InputError(f"{path} names {listing(strangers)}, which a checkpoint may not hold")
+    return [(known[name], name) for name in named]

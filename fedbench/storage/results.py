@@ -20,7 +20,7 @@ HDF5_FORMAT_VERSION = "1.1"
 
 
 def final_metrics(
-    evaluation: Evaluation, rare_class_k: int, total_comm_bytes: int, wire_bytes: int
+    evaluation: Evaluation, rare_class_k: int, total_comm_bytes: float, wire_bytes: float
 ) -> dict[str, float | None]:
     """Return the content of metrics.json, in the reference's order, with None for undefined."""
     metrics = list(compute_metrics(evaluation.counts, rare_class_k).items())
@@ -105,6 +105,9 @@ def _hdf5(path: Path, config: Mapping[str, Any], timestamp: str) -> Iterator[Any
             _identity(config, timestamp),
             artifact_kind=path.stem,
             file_name=path.name,
+            caveat=config["caveat"],
+            predictor=config["predictor"],
+            two_predictors=config["two_predictors"],
             backbone_source=config["backbone_source"] or "",
         )
         arguments = {key: value for key, value in config.items() if key != "model"}

@@ -31,8 +31,10 @@ class RunFolder:
         self.summary = self.path / "data" / "summary.h5"
         self.detail = self.path / "data" / "detail.h5"
         self.terminal = self.path / f"{name}_seed{seed}_terminal.pt"
+        self.deployment = self.path / f"{name}_seed{seed}_deployment.pt"
         self._resume = self.path / "resume"
         self.resume_point = self._resume / "server.npz"
+        self.spool = self._resume / "backbones"
         self.client_states = FolderStore(self._resume / "clients")
 
     def checkpoint(self, step: int) -> Path:

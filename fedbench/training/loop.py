@@ -6,24 +6,40 @@ import torch
 from torch import Tensor
 
 from fedbench.errors import RunError
-from fedbench.training.batches import Resident
+from fedbench.training.adam import Adam
+from fedbench.training.batches import Rows, on_device
 from fedbench.training.sgd import SGD
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+#: Takes a batch of each column, usually (x, y).
+Loss = Callable[..., Tensor]
+Optimizer = SGD | Adam
 
 
-def descend(loss: Loss, optimizer: SGD, data: Resident, passes: Iterable[Sequence[Tensor]]) -> None:
-    """Take one step on `loss(x, y)` for each batch of indices in each pass."""
+def descend(
+    loss: Loss,
+    optimizer: Optimizer,
+    rows: Rows,
+    passes: Iterable[Sequence[Tensor]],
+    after_step: Callable[[], None] = lambda: None,
+) -> None:
+    """Take one step on `loss` for each batch of indices in each pass.
+
+    Only the optimizer's parameters get gradients, so whatever else `loss` uses is frozen.
+    """
+    trained = [parameter for parameter in optimizer.parameters if parameter.requires_grad]
     optimizer.zero_grad()
     with optimizer.during_backward():
         for batches in passes:
             losses = []
-            for index in batches:
-                value = loss(*data[index])
-                value.backward()  # type: ignore[no-untyped-call]
+            for index in on_device(batches, rows.device):
+                value = loss(*rows[index])
+                value.backward(inputs=trained)  # type: ignore[no-untyped-call]
                 optimizer.step()
                 optimizer.zero_grad()
+                after_step()
                 losses.append(value.detach())
             # Once a pass: reading a loss at every step would make a GPU wait for the host.
             if losses and not torch.stack(losses).isfinite().all():
-                raise RunError("the training loss is not finite; try a lower --local_learning_rate")
+                raise RunError(
+                    "the training loss is not finite; start anew (another --goal) with a lower rate"
+                )

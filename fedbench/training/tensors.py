@@ -34,3 +34,13 @@ def weights_of(module: nn.Module) -> Arrays:
 def load_weights(module: nn.Module, weights: Mapping[str, Array]) -> None:
     """Overwrite every parameter and buffer in place."""
     module.load_state_dict({name: view(array) for name, array in weights.items()})
+
+
+def tensors_of(arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+    """Copy a group of arrays."""
+    return {name: to_tensor(array) for name, array in arrays.items()}
+
+
+def part(weights: Mapping[str, Array], child: str) -> Arrays:
+    """Return the weights of a model's `base` or `head`, under their names in the whole model."""
+    return {name: array for name, array in weights.items() if name.startswith(f"{child}.")}

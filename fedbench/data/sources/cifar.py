@@ -19,7 +19,7 @@ from fedbench.errors import InputError, listing
 _SHAPE = (3, 32, 32)
 _PIXELS = 3 * 32 * 32
 _LARGEST_BATCH = 256 * 2**20  # bytes; the largest official one has 155 MB
-_NORMALISATION = Normalisation(mean=(0.5,) * 3, std=(0.5,) * 3)
+NORMALISATION = Normalisation(mean=(0.5,) * 3, std=(0.5,) * 3)
 
 _Contents = tuple[NDArray[np.uint8], NDArray[np.int64], list[str]]
 
@@ -62,7 +62,7 @@ class Cifar:
                 f"{self.title} has {self.num_classes} classes, but {source} names {len(names)} "
                 f"and has images of {len(found)}: {listing(names)}"
             )
-        return Pool(Samples(x, y, _NORMALISATION), names, complete_size=60_000)
+        return Pool(Samples(x, y, NORMALISATION), names, complete_size=60_000)
 
     @property
     def _python_files(self) -> list[str]:
@@ -143,6 +143,8 @@ class Cifar:
                 "<class>/ or {train,test}/<class>/ folders"
             )
         names = sorted({file.parent.name for file in files}, key=str.lower)
+        if all(name.isdecimal() for name in names):
+            names.sort(key=int)
         labels = np.array([names.index(file.parent.name) for file in files], dtype=np.int64)
         return read_images(files, _SHAPE[1], resize=False), labels, names
 

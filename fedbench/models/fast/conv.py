@@ -32,18 +32,20 @@ class LiveConv2d(nn.Module):
     Dead taps get no gradient from the loss, so decay, momentum, averaging and proximal terms
     all keep them a multiple a·d₀ of their initial values d₀. The one parameter `dead` = a·‖d₀‖
     stands for them: it obeys the same linear updates and adds the same amount to any norm.
+    Without `crop`, the kernel keeps its full shape, and only the computation leaves them out.
     """
 
-    def __init__(self, conv: nn.Conv2d, taps: Taps) -> None:
+    def __init__(self, conv: nn.Conv2d, taps: Taps, *, crop: bool = True) -> None:
         super().__init__()
         self.taps = taps
         self._small = is_small(taps)
         kernel = conv.weight.detach().cpu()
-        live = kernel[taps.window].clone(memory_format=torch.channels_last)
-        self.weight = nn.Parameter(live, conv.weight.requires_grad)
+        self._whole = taps.has_dead and not crop
+        held = (kernel[taps.window] if crop else kernel).clone(memory_format=torch.channels_last)
+        self.weight = nn.Parameter(held, conv.weight.requires_grad)
         self.bias = conv.bias
         self.dead: nn.Parameter | None = None
-        if taps.has_dead:
+        if taps.has_dead and crop:
             # Plain attributes, not buffers: they are never sent, and never moved to a device.
             self.initial_dead = kernel.clone()
             self.initial_dead[taps.window] = 0
@@ -64,6 +66,8 @@ class LiveConv2d(nn.Module):
                 f"this layer is for {rows.size}×{columns.size} maps, not {tuple(x.shape[2:])}"
             )
         weight = self.weight if self.dead is None else _with_zero_gradient(self.weight, self.dead)
+        if self._whole:
+            weight = weight[self.taps.window].clone(memory_format=torch.channels_last)
         # A GPU keeps its own convolution: the products have not been measured on one.
         if not (self._small and x.is_cpu):
             padded = functional.pad(x, (*columns.live_padding, *rows.live_padding))

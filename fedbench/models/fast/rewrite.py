@@ -11,11 +11,11 @@ from fedbench.models.fast.conv import LiveConv2d, is_small, taps_of
 from fedbench.models.model import Model
 
 
-def accelerate(model: Model, input_shape: tuple[int, ...]) -> Model:
+def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True) -> Model:
     """Return a copy of `model` that computes the same function, and gradients, faster.
 
-    Its state dict has the same keys, except that a kernel with dead taps is cut down to the live
-    ones and followed by a scalar `dead`. It is the same on every device.
+    Its state dict has the same keys, except that with `crop` a kernel with dead taps is cut down
+    to the live ones and followed by a scalar `dead`. It is the same on every device.
     """
     fast = copy.deepcopy(model)
     uses = Counter(id(weight) for _, weight in fast.named_parameters(remove_duplicate=False))
@@ -26,7 +26,7 @@ def accelerate(model: Model, input_shape: tuple[int, ...]) -> Model:
         if _is_plain(conv) and len(sizes) == 1 and uses[id(conv.weight)] == 1:
             taps = taps_of(conv, sizes.pop())
             if taps.has_dead or is_small(taps):
-                fast.set_submodule(name, LiveConv2d(conv, taps))
+                fast.set_submodule(name, LiveConv2d(conv, taps, crop=crop))
     return fast
 
 

@@ -1,7 +1,4 @@
-"""A client's predictor, as heads over its backbone's features, and how it is scored."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Score one client's predictor on its three sets."""
 
 import numpy as np
 import torch
@@ -10,32 +7,19 @@ from torch.nn.functional import cross_entropy
 
 from fedbench.data.samples import ClientData, Samples
 from fedbench.errors import RunError
+from fedbench.heads import Head, Heads
 from fedbench.messages import Array, Arrays
 from fedbench.training.tensors import to_array, to_tensor
 from fedbench.training.workspace import Extractor
 
-#: Maps the features [n, d] of a whole set, in stored order, to logits [n, C]. It sees the set at
-#: once, so it may depend on the order or on batches.
-Head = Callable[[Tensor], Tensor]
 
-
-@dataclass(frozen=True)
-class Heads:
-    """The head for the local test set, and those for the other sets if they differ from it."""
-
-    local: Head
-    global_test: Head | None = None
-    train_loss: Head | None = None
-
-
-@torch.no_grad()
 def score(
     heads: Heads, extract: Extractor, data: ClientData, num_classes: int
 ) -> tuple[float, Arrays]:
     """Return the mean training loss, and this client's row of each table in `metrics.Counts`."""
 
     def logits(head: Head | None, samples: Samples) -> Tensor:
-        values = (head or heads.local)(extract(samples)).cpu()
+        values = extract.logits(head or heads.local, samples, remember=samples is data.global_test)
         # −∞ is how a head rules a class out, so only the winning logit must be finite.
         if not values.amax(1).isfinite().all():
             raise RunError("the predictor's logits are not finite")
@@ -48,10 +32,12 @@ def score(
         hits = to_array(logits(head, samples).argmax(1)) == samples.y
         return np.bincount(samples.y[hits], minlength=num_classes), total
 
-    local = tally(heads.local, data.test)
-    shared = local if data.global_test is None else tally(heads.global_test, data.global_test)
-    labels = to_tensor(data.train.y).long()
+    labels = to_tensor(data.train.y).to(torch.int64)
     loss = cross_entropy(logits(heads.train_loss, data.train).double(), labels)
+    local = tally(heads.local, data.test)
+    shared = local
+    if data.global_test is not None:
+        shared = tally(heads.global_test, data.global_test)
     return float(loss), {
         "train": data.train.label_counts(num_classes),
         "local_correct": local[0],

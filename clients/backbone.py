@@ -1,0 +1,21 @@
+"""What the methods that do without the model's linear head share."""
+
+from torch import nn
+
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.messages import Bundle
+from fedbench.training.tensors import load_weights, part
+
+
+class BackboneClient(FedAvgClient):
+    """Shares the backbone, and whatever `head.<name>` tensors its strategy puts beside it."""
+
+    #: Those tensors, by name.
+    head: nn.ParameterDict
+
+    def receive(self, download: Bundle) -> None:
+        """Load the global backbone and the method's own head."""
+        own = part(download["model"], "head").items()
+        self.head = nn.ParameterDict([(k.removeprefix("head."), self.tensor(v)) for k, v in own])
+        self.shared = nn.ModuleDict({"base": self.model.base, "head": self.head})
+        load_weights(self.shared, download["model"])

@@ -1,0 +1,206 @@
+"""BTFL's client: a shared head g and a personal head l = V z, gated for each test sample.
+
+P is the client's table of how often each feature takes each quantised level, G that of the others,
+and s_l and s_g are a sample's log-likelihoods under them. With H the entropy of a head's softmax:
+
+    τ = exp((s_l e^{H_l / H̄_l − 1} − s_g e^{H_g / h₀ − 1}) / d)
+    λ = 1 + κ tanh(τ − 1) if τ ≥ 1, else 1 / (1 + κ tanh(1/τ − 1))
+    w = ∫ Beta(m; a, b) m / (m + (1 − m) λ) dm        over [0.01, 0.99]
+    score = w log softmax g + (1 − w) log softmax l
+
+(a, b) count the samples of earlier test batches that looked clearly foreign, or clearly local.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Beta, Categorical
+from torch.nn.functional import cross_entropy, linear
+
+from fedbench.clients.base import private
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.clients.options import ClientOptions
+from fedbench.config import option
+from fedbench.heads import Head, Heads
+from fedbench.messages import Bundle
+from fedbench.training.batches import cut, on_device
+from fedbench.training.sgd import SGD
+from fedbench.training.tensors import to_array, to_tensor
+
+__all__ = ["BTFLClient"]
+
+
+def quantise(z: Tensor, levels: int) -> Tensor:
+    """Return each feature's level, from 0 to `levels` − 1."""
+    return ((levels - 1) * z.tanh()).round().clamp(0, levels - 1).long()
+
+
+def level_shares(z: Tensor, levels: int) -> Tensor:
+    """Return the table [levels, d] of the features z [n, d]."""
+    codes = quantise(z, levels)
+    return torch.stack([(codes == level).to(z.dtype).mean(0) for level in range(levels)])
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Return H [n], in nats."""
+    values: Tensor = Categorical(logits=logits, validate_args=False).entropy()  # type: ignore[no-untyped-call]
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class BayesianGate(Head):
+    """The scores, in float64. The set is one stream, shuffled first if there is a seed."""
+
+    adapts = True
+
+    weight: Tensor
+    bias: Tensor
+    personal: Tensor
+    own_table: Tensor
+    others_table: Tensor
+    #: (H̄_l, H̄_g)
+    mean_entropies: Tensor
+    kappa: float
+    update_condition: float
+    reference_entropy: float
+    batch_size: int
+    shuffle_seed: int | None = None
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """Return the mixed log-probabilities."""
+        order = torch.arange(len(features))
+        if self.shuffle_seed is not None:
+            generator = torch.Generator().manual_seed(self.shuffle_seed)
+            order = torch.randperm(len(features), generator=generator)
+        z = features[order]
+        heads = linear(z, self.weight, self.bias), linear(z, self.personal)
+        return self.mix(z, *(logits.double() for logits in heads))[order.argsort()]
+
+    def mix(self, z: Tensor, generic: Tensor, personal: Tensor) -> Tensor:
+        """Return the scores of a stream, from its features and both heads' logits."""
+        lam, votes = self.evidence(z, entropy(generic), entropy(personal))
+        a, b = self.priors(votes)[torch.arange(len(z)) // self.batch_size].T
+        w = self.global_weights(lam, a, b)[:, None]
+        return w * generic.log_softmax(1) + (1 - w) * personal.log_softmax(1)
+
+    def evidence(self, z: Tensor, h_g: Tensor, h_l: Tensor) -> tuple[Tensor, Tensor]:
+        """Return λ [n], and what each sample adds to (a, b) [n, 2]."""
+        q, (mean_l, mean_g) = len(self.own_table), self.mean_entropies.double()
+        codes = quantise(z, q)
+        s_l, s_g = (
+            ((1 - 0.2 * q) * table.double() + 0.2).clamp_min(1e-12).log().gather(0, codes).sum(1)
+            for table in (self.own_table, self.others_table)
+        )
+        u_l, u_g = (
+            (h_l / mean_l.clamp_min(1e-12) - 1).exp(),
+            (h_g / self.reference_entropy - 1).exp(),
+        )
+        log_tau = (s_l * u_l - s_g * u_g) / z.shape[1]
+        lam = (1 + self.kappa * log_tau.abs().expm1().tanh()) ** log_tau.sign()
+        foreign = (s_l < s_g) & (h_g < mean_g) & (h_l > mean_l)
+        local = (s_l > s_g) & (h_l < mean_l) & (h_g > mean_g)
+        return lam, torch.stack([foreign, local], dim=1)
+
+    def priors(self, votes: Tensor) -> Tensor:
+        """Return (a, b) before each batch, and after the last."""
+        path, most = [(1.0, 1.0)], self.update_condition
+        for batch in torch.split(votes, self.batch_size):
+            a, b = (old + new for old, new in zip(path[-1], batch.sum(0).tolist(), strict=True))
+            shrink = most / 10 / (a + b)
+            path.append((1 + a * shrink, 1 + b * shrink) if a + b > most else (a, b))
+        return torch.tensor(path, dtype=torch.float64)
+
+    @staticmethod
+    def global_weights(lam: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """Return w [n], by the trapezoid rule on 100 points."""
+        m = torch.linspace(0.01, 0.99, 100, dtype=torch.float64)
+        density = Beta(a[:, None], b[:, None]).log_prob(m).exp()  # type: ignore[no-untyped-call]
+        return torch.trapezoid(density * m / (m + (1 - m) * lam[:, None]), m)
+
+
+class BTFLOptions(ClientOptions):
+    """BTFL's own options."""
+
+    btfl_q_level: int = option(2, "q: the levels of a quantised feature", ge=2, le=4)
+    btfl_kb: float = option(1.0, "κ: λ stays between 1/(1 + κ) and 1 + κ", gt=0)
+    btfl_sigma: float = option(0.01, "σ: the weight of the L1 penalty on features", ge=0)
+    btfl_update_condition: float = option(5.0, "the a + b above which the prior shrinks", gt=0)
+    btfl_personal_lr: float = option(0.01, "the personal head's rate", gt=0)
+    btfl_personal_epochs: int = option(1, "passes that train the personal head, in a round", ge=0)
+    btfl_ent_norm: float = option(math.log(100), "h₀: the shared head's reference entropy", gt=0)
+
+
+class BTFLClient(FedAvgClient):
+    """Fits its personal side on the received model, then trains that model."""
+
+    predicts_with = "the shared and the personal head, gated for each sample"
+    options: BTFLOptions
+
+    @private
+    def personal(self) -> nn.Linear:
+        """V."""
+        width = self.model.head.in_features
+        return nn.Linear(width, self.num_classes, False, dtype=self.dtype).to(self.device)
+
+    @private
+    def table(self) -> Tensor:
+        """P, at first uniform noise."""
+        return torch.rand(self.options.btfl_q_level, self.model.head.in_features, dtype=self.dtype)
+
+    @private
+    def mean_entropies(self) -> Tensor:
+        """(H̄_l, H̄_g) over the training samples."""
+        return torch.full([2], math.log(max(self.num_classes, 2)), dtype=self.dtype)
+
+    def local_update(self, download: Bundle) -> Bundle:
+        """The personal side uses batch statistics, and leaves the running ones as they came."""
+        options, head = self.options, self.personal
+        self.train(
+            lambda x, y: cross_entropy(head(self.model.base(x)), y),
+            SGD(
+                head.parameters(), options.btfl_personal_lr, options.momentum, options.weight_decay
+            ),
+            options.btfl_personal_epochs,
+            purpose="head",
+        )
+        self.describe()
+        self.receive(download)
+        super().local_update(download)
+        return Bundle(table={"table": to_array(self.table)})
+
+    @torch.no_grad()
+    def describe(self) -> None:
+        """Measure P, H̄_l and H̄_g, over batches in stored order."""
+        order, size, rows = torch.arange(len(self.data.train)), self.options.batch_size, self.rows()
+        if batches := on_device(cut(order, size, min(size, 2)), self.device):
+            z = torch.cat([self.model.base(rows[index][0]) for index in batches])
+            self.table.copy_(level_shares(z, self.options.btfl_q_level))
+            entropies = [entropy(head(z)).mean() for head in (self.personal, self.model.head)]
+            self.mean_entropies.copy_(torch.stack(entropies))
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the cross-entropy plus the batch's L1 penalty; 32 is the authors' constant."""
+        z = self.model.base(x)
+        penalty: Tensor = self.options.btfl_sigma / 32 * z.abs().sum()
+        return cross_entropy(self.model.head(z), y) + penalty
+
+    def predictor(self, download: Bundle) -> Heads:
+        """Shuffle the local test set, and read the global one as it is stored."""
+        generic, options = super().predictor(download).local, self.options
+        mean, n = to_tensor(download["table"]["table"]), int(download.scalars["num_clients"])
+        gate = BayesianGate(
+            self.model.head.weight,
+            self.model.head.bias,
+            self.personal.weight,
+            own_table=self.table,
+            others_table=(n * mean - self.table) / (n - 1) if n > 1 else mean,
+            mean_entropies=self.mean_entropies,
+            kappa=options.btfl_kb,
+            update_condition=options.btfl_update_condition,
+            reference_entropy=options.btfl_ent_norm,
+            batch_size=options.batch_size,
+        )
+        shuffled = replace(gate, shuffle_seed=self.generator("stream").initial_seed())
+        return Heads(shuffled, global_test=gate, train_loss=generic)

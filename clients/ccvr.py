@@ -1,0 +1,25 @@
+"""CCVR's client: report the first two moments of each class's features, once."""
+
+import numpy as np
+
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.messages import Bundle
+from fedbench.training.statistics import feature_sums
+from fedbench.training.tensors import to_array
+
+__all__ = ["CCVRClient"]
+
+
+class CCVRClient(FedAvgClient):
+    """Sends n_kc, s_kc = Σ h, and for each class that it has the upper triangle of Σ h hᵀ."""
+
+    predicts_with = "the global backbone and the fitted head"
+
+    def on_statistics(self, download: Bundle) -> Bundle:
+        """Sum the features of the frozen backbone."""
+        self.receive(download)
+        h, y = self.features().double(), self.labels
+        upper = np.triu_indices(h.shape[1])
+        classes = ((str(c), h[y == c]) for c in np.flatnonzero(self.class_counts).tolist())
+        grams = {c: to_array(rows.T @ rows)[upper] for c, rows in classes}
+        return Bundle(statistics=feature_sums(h, y, self.num_classes), grams=grams)

@@ -1,0 +1,26 @@
+"""Centralized's client: one of them trains on everybody's samples."""
+
+from dataclasses import replace
+
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.errors import InputError
+from fedbench.messages import Bundle
+
+__all__ = ["CentralizedClient"]
+
+
+class CentralizedClient(FedAvgClient):
+    """Is scored on its own test set and its own label counts, like any other client."""
+
+    predicts_with = "one model trained on the pooled data"
+    pools_data = True
+
+    def local_update(self, download: Bundle) -> None:
+        """Train on the pooled training sets."""
+        if self.pooled is None:
+            raise InputError("Centralized needs every client's data, so it runs in simulation only")
+        own, self.data = self.data, replace(self.data, train=self.pooled())
+        try:
+            super().local_update(download)
+        finally:
+            self.data = own

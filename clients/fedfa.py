@@ -1,0 +1,108 @@
+"""FedFA's client: pull features to the class anchors a, and calibrate the head on them.
+
+For each batch, with m_c samples of class c:
+
+    SGD on everything:   CE(W f + b, y) + (μ / C) Σ_i ‖f_i − a_{y_i}‖² / m_{y_i}
+    Adam on W and b:     mean over all classes c of CE(W a_c + b, c)
+
+After each pass of K batches, for the classes that the client has, with S_c the sum of the batches'
+mean features:
+
+    â_c ← λ â_c + (1 − λ) S_c / K
+
+K also counts batches without the class, which shrinks a rare class's anchor, as in the authors'
+code.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from pydantic import field_validator
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.clients.options import ClientOptions, default
+from fedbench.config import option
+from fedbench.messages import Bundle
+from fedbench.training.adam import Adam
+from fedbench.training.statistics import class_means
+from fedbench.training.tensors import to_array
+
+__all__ = ["FedFAClient"]
+
+
+def anchor_loss(f: Tensor, y: Tensor, anchors: Tensor) -> Tensor:
+    """Return (1 / C) Σ_i ‖f_i − a_{y_i}‖² / m_{y_i}."""
+    peers = (y == y[:, None]).sum(1)
+    return ((f - anchors[y]).square().sum(1) / peers).sum() / len(anchors)
+
+
+def batch_sizes(n: int, size: int) -> list[int]:
+    """Cut n samples into batches. A lone last sample takes one from the batch before it."""
+    sizes = [min(size, n - start) for start in range(0, n, size)]
+    if len(sizes) > 1 and sizes[-1] == 1 and size > 2:
+        sizes[-2:] = size - 1, 2
+    return sizes
+
+
+class FedFAOptions(ClientOptions):
+    """FedFA's own options. Its clients keep nothing between rounds, and drop no sample."""
+
+    fedfa_mu: float = option(0.1, "μ: the weight of the anchor loss", ge=0)
+    fedfa_anchor_momentum: float = option(
+        0.5, "λ: the share of an anchor that a pass keeps", ge=0, le=1
+    )
+    fedfa_calibration_lr: float = option(0.001, "Adam's rate for the calibration", ge=0)
+    optimizer_state: Literal["keep", "reset"] = default("optimizer_state", "reset")
+    drop_last: bool = default("drop_last", False)
+
+    @field_validator("learning_rate_decay")
+    @classmethod
+    def _no_decay(cls, value: bool) -> bool:
+        if value:
+            raise ValueError("FedFA's rate does not decay")
+        return value
+
+
+class FedFAClient(FedAvgClient):
+    """Both losses use the received anchors for the whole round."""
+
+    options: FedFAOptions
+
+    def batches(self, purpose: str = "shuffle") -> Sequence[Tensor]:
+        """Avoid a batch of one, on which BatchNorm cannot train."""
+        if self.options.drop_last:
+            return super().batches(purpose)
+        sizes = batch_sizes(len(self.data.train), self.options.batch_size)
+        batches = torch.split(self.shuffled(purpose), sizes)
+        return [batch for batch in batches if len(batch) >= self.shortest_batch]
+
+    def local_update(self, download: Bundle) -> Bundle:
+        """Train, and estimate the anchors anew."""
+        self.anchors = estimate = self.tensor(download["anchors"]["anchors"])
+        self.calibration = Adam(self.model.head.parameters(), self.options.fedfa_calibration_lr)
+        optimizer, keep = self.sgd("model", self.trainable()), self.options.fedfa_anchor_momentum
+        for _ in range(self.options.local_epochs):
+            self.sums, self.steps = torch.zeros_like(self.anchors), 0
+            self.train(self.loss, optimizer, 1, after_step=self.calibrate)
+            if self.steps:
+                moved = keep * estimate + (1 - keep) * self.sums / self.steps
+                estimate = torch.where(self.counts[:, None] > 0, moved, estimate)
+        return Bundle(anchors={"anchors": to_array(estimate)})
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the loss of the SGD step, and note the batch's mean features."""
+        f = self.model.base(x)
+        self.sums += class_means(f.detach(), y, self.num_classes)[1]
+        self.steps += 1
+        pull = anchor_loss(f, y, self.anchors)
+        return cross_entropy(self.model.head(f), y) + self.options.fedfa_mu * pull
+
+    def calibrate(self) -> None:
+        """Take the Adam step."""
+        classes = torch.arange(self.num_classes, device=self.device)
+        cross_entropy(self.model.head(self.anchors), classes).backward()  # type: ignore[no-untyped-call]
+        self.calibration.step()
+        self.calibration.zero_grad()

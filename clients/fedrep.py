@@ -1,0 +1,51 @@
+"""FedRep's client: fit the private head, then the shared backbone under it.
+
+BatchNorm is in training mode in both steps, so the first moves the running statistics too.
+"""
+
+import copy
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedbench.clients.backbone import BackboneClient
+from fedbench.clients.base import private
+from fedbench.clients.options import ClientOptions
+from fedbench.config import option
+from fedbench.heads import Affine, Heads
+from fedbench.messages import Bundle
+
+__all__ = ["FedRepClient"]
+
+
+class FedRepOptions(ClientOptions):
+    """FedRep's own option."""
+
+    plocal_epochs: int = option(1, "passes that train the head, in a round", "-ple", ge=0)
+
+
+class FedRepClient(BackboneClient):
+    """Predicts with its head as it last left it, on the latest global backbone."""
+
+    predicts_with = "the global backbone and the client's own head"
+    options: FedRepOptions
+
+    @private
+    def personal(self) -> nn.Linear:
+        """The head, at first the initial model's."""
+        return copy.deepcopy(self.initial_model.head)
+
+    def local_update(self, download: Bundle) -> None:
+        """Train the head alone, then the backbone alone."""
+        optimizer = self.sgd("head", self.personal.parameters())
+        self.train(self.loss, optimizer, self.options.plocal_epochs, purpose="head")
+        super().local_update(download)
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the cross-entropy of the private head."""
+        return cross_entropy(self.personal(self.model.base(x)), y)
+
+    def predictor(self, download: Bundle) -> Heads:
+        """Use the private head on both test sets."""
+        self.receive(download)
+        return Heads(Affine.of(self.personal))

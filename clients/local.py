@@ -1,0 +1,30 @@
+"""Local's client: train a model of its own, and send nothing."""
+
+from torch import nn
+
+from fedbench.clients.base import private
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.messages import Bundle
+
+__all__ = ["LocalClient"]
+
+
+class LocalClient(FedAvgClient):
+    """Trains in the rounds that sample it, so its budget equals a FedAvg client's."""
+
+    predicts_with = "the client's own model"
+
+    @private
+    def own(self) -> nn.Module:
+        """The whole model, at first the same on all clients."""
+        return self.reset_model()
+
+    def receive(self, download: Bundle) -> None:
+        """Go on from its own model."""
+        self.shared = self.own
+
+    def on_train(self, download: Bundle) -> Bundle:
+        """Train, and keep the result."""
+        self.receive(download)
+        self.local_update(download)
+        return Bundle()

@@ -1,0 +1,47 @@
+"""The options of local training, which every method's client has."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from fedbench.config import Options, aliases_of, option
+from fedbench.errors import InputError
+from fedbench.models.model import smallest_batch
+
+
+class ClientOptions(Options):
+    """Local training."""
+
+    local_epochs: int = option(1, "passes over the client's data in a round", "-ls", ge=1)
+    batch_size: int = option(10, "samples in a training step", "-lbs", ge=1)
+    local_learning_rate: float = option(0.005, "the rate of SGD", "-lr", ge=0)
+    momentum: float = option(0.0, "the momentum of SGD", "-mom", ge=0, lt=1)
+    weight_decay: float = option(0.0, "decay of every parameter", "-wd", ge=0)
+    learning_rate_decay: bool = option(
+        False, "lower a client's rate after each round that it trains in", "-ld"
+    )
+    learning_rate_decay_gamma: float = option(0.99, "the factor of that decay", "-ldg", gt=0)
+    optimizer_state: Literal["keep", "reset"] = option(
+        "keep", "whether a client's momentum carries over to its next round"
+    )
+    drop_last: bool = option(True, "leave out the incomplete last batch of a pass")
+    same_predictor: bool = option(
+        False, "where a method has two predictors, score the personal one on both test sets"
+    )
+
+    def shortest_batch(self, model: nn.Module) -> int:
+        """Return the fewest samples that make a batch."""
+        if self.batch_size < smallest_batch(model):
+            raise InputError("--batch_size 1: BatchNorm cannot train on one sample; use 2 or more")
+        return self.batch_size if self.drop_last else smallest_batch(model)
+
+    def fewest_samples(self, model: nn.Module) -> int:
+        """Return the fewest samples with which a client takes a training step."""
+        return self.shortest_batch(model)
+
+
+def default(name: str, value: Any) -> Any:
+    """Declare one of these options again, with a method's own default."""
+    field = ClientOptions.model_fields[name]
+    limits = {key: getattr(rule, key) for rule in field.metadata for key in rule.__slots__}
+    return option(value, str(field.description), *aliases_of(field), **limits)

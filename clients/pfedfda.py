@@ -1,0 +1,185 @@
+"""pFedFDA's client: features as class Gaussians (μ, Σ) that share a covariance.
+
+    LDA(μ, Σ):  W = μ Σ'⁻¹    b_c = −½ μ_c·W_c + ln π_c    Σ' = (1 − ε) Σ + ε (tr Σ / d) I
+
+The backbone trains under the LDA of the global Gaussians. The client's own Gaussians are
+β · local + (1 − β) · global, with the β that a short L-BFGS search finds on two folds.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fedbench.clients.base import private
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.clients.options import ClientOptions, default
+from fedbench.config import option
+from fedbench.heads import Affine, Heads
+from fedbench.messages import Bundle
+from fedbench.models.model import smallest_batch
+from fedbench.training.statistics import class_means
+from fedbench.training.tensors import tensors_of, to_array
+
+__all__ = ["pFedFDAClient"]
+
+EPSILON = 1e-4
+
+
+class Gaussians(NamedTuple):
+    """μ [C, d] and Σ [d, d], in float64."""
+
+    means: Tensor
+    covariance: Tensor
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """One client's way from features z [m, d] to Gaussians, and from Gaussians to a head."""
+
+    shared: Gaussians
+    class_counts: Tensor
+
+    @property
+    def prior(self) -> Tensor:
+        """π [C]."""
+        n = self.class_counts.double()
+        return (n / n.sum() + EPSILON) / (1 + len(n) * EPSILON)
+
+    def lda(self, gaussians: Gaussians) -> Affine:
+        """Return the Bayes classifier, under this client's prior."""
+        means, covariance = gaussians
+        d = len(covariance)
+        identity = torch.eye(d, dtype=covariance.dtype)
+        shrunk = (1 - EPSILON) * covariance + EPSILON * covariance.trace() / d * identity
+        weight = torch.cholesky_solve(means.T, torch.linalg.cholesky(shrunk)).T
+        return Affine(weight, self.prior.log() - (weight * means).sum(1) / 2)
+
+    def estimate(self, z: Tensor, y: Tensor) -> Gaussians:
+        """Return the local Gaussians. A class with fewer than two rows keeps its global mean."""
+        counts, means = class_means(z, y, len(self.class_counts))
+        means = torch.where(counts[:, None] >= 2, means, self.shared.means)
+        centred = z - means[y]
+        # The authors probably meant ε·I, but ε everywhere plus I defines the published numbers.
+        covariance = centred.T @ centred / max(len(z) - 1, 1) + EPSILON + torch.eye(z.shape[1])
+        return Gaussians(means, covariance)
+
+    def mix(self, beta: Tensor, local: Gaussians) -> Gaussians:
+        """Blend with the global Gaussians. β is one number, or (β_μ, β_Σ)."""
+        weights = beta.clamp(0, 1).expand(2)
+        return Gaussians(*map(torch.lerp, self.shared, local, weights))
+
+    def search(self, z: Tensor, y: Tensor, seed: int, size: int) -> Tensor:
+        """Return β [size]. It is where this very search stops, which need not be the minimum."""
+        from sklearn.model_selection import StratifiedKFold  # a second to import
+
+        kept = y.bincount()[y] >= 2
+        if not kept.any():
+            return z.new_zeros(size)
+        z, y = z[kept], y[kept]
+        splits = StratifiedKFold(2, shuffle=True, random_state=seed).split(y.numpy(), y.numpy())
+        folds = [(self.estimate(z[rest], y[rest]), z[held], y[held]) for rest, held in splits]
+
+        @cache
+        @torch.enable_grad()
+        def objective(*at: float) -> tuple[Tensor, Tensor]:
+            b = z.new_tensor(at, requires_grad=True)
+            losses = [cross_entropy(self.lda(self.mix(b, local))(f), c) for local, f, c in folds]
+            j = torch.stack(losses).sum()
+            return j.detach(), torch.autograd.grad(j, b)[0]
+
+        def evaluate() -> float:
+            j, gradient = objective(*beta.tolist())
+            beta.grad = gradient.clone()
+            return float(j)
+
+        beta = z.new_full([size], 0.5)
+        lbfgs = torch.optim.LBFGS(
+            [beta], 1, max_iter=1, max_eval=26, tolerance_grad=0, line_search_fn="strong_wolfe"
+        )
+        for _ in range(10):
+            before, j_before = beta.clone(), lbfgs.step(evaluate)  # type: ignore[no-untyped-call]
+            j, gradient = objective(*beta.tolist())
+            change = min(float((beta - before).abs().max()), abs(float(j) - j_before))
+            if gradient.abs().max() <= 1e-3 or change <= 1e-9:
+                break
+        return beta.clamp(0, 1)
+
+
+class pFedFDAOptions(ClientOptions):  # noqa: N801
+    """pFedFDA's own options, and its defaults for SGD."""
+
+    single_beta: int = option(1, "1: one β for means and covariance; 0: one each", ge=0, le=1)
+    local_beta: bool = option(False, "set β to 1, without a search")
+    momentum: float = default("momentum", 0.5)
+    weight_decay: float = default("weight_decay", 5e-4)
+
+    def fewest_samples(self, model: nn.Module) -> int:
+        """A client smaller than a batch trains on all that it has."""
+        return smallest_batch(model)
+
+
+class pFedFDAClient(FedAvgClient):  # noqa: N801
+    """Adapts anew for each evaluation, sampled or not."""
+
+    predicts_with = "the global backbone and the client's adapted Gaussian head"
+    options: pFedFDAOptions
+
+    @private
+    def beta(self) -> Tensor:
+        """(β_μ, β_Σ) of the last training round, for when a search fails."""
+        return torch.full([2], 0.5, dtype=torch.float64)
+
+    def receive(self, download: Bundle) -> None:
+        """Take the global Gaussians too."""
+        super().receive(download)
+        shared = {name: t.double() for name, t in tensors_of(download["gaussians"]).items()}
+        self.adaptation = Adaptation(Gaussians(**shared), torch.tensor(self.class_counts))
+
+    def batches(self, purpose: str = "shuffle") -> Sequence[Tensor]:
+        """Give a client smaller than a batch one short batch."""
+        return super().batches(purpose) or [self.shuffled(purpose)]
+
+    def trainable(self) -> Iterable[Tensor]:
+        """The head is computed, never trained."""
+        return self.model.base.parameters()
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the cross-entropy, and keep the batch's features."""
+        z = self.model.base(x)
+        self.seen.append((z.detach(), y))
+        return cross_entropy(self.model.head(z), y)
+
+    def local_update(self, download: Bundle) -> Bundle:
+        """Train under the global classifier, and adapt to the features of all passes."""
+        gaussians = self.adaptation.shared
+        self.model.head.load_state_dict(self.adaptation.lda(gaussians).tensors)
+        if len(self.data.train) >= smallest_batch(self.model):
+            self.seen: list[tuple[Tensor, Tensor]] = []
+            super().local_update(download)
+            gaussians = self.adapt(*(torch.cat(c).cpu() for c in zip(*self.seen, strict=True)))
+        upload = {name: to_array(t.to(self.dtype)) for name, t in gaussians._asdict().items()}
+        return Bundle(gaussians=upload)
+
+    def adapt(self, z: Tensor, y: Tensor) -> Gaussians:
+        """Return this client's mixed Gaussians."""
+        z = z.double()
+        if self.options.local_beta:
+            self.beta.fill_(1)
+        else:
+            with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+                found = self.adaptation.search(z, y, self.seed, size=2 - self.options.single_beta)
+                self.beta.copy_(torch.where(found.isfinite().all(), found, self.beta))
+        return self.adaptation.mix(self.beta, self.adaptation.estimate(z, y))
+
+    def predictor(self, download: Bundle) -> Heads:
+        """Adapt to the features of one pass of training batches."""
+        self.receive(download)
+        rows = torch.cat(list(self.batches()))
+        head = self.adaptation.lda(self.adapt(self.features()[rows], self.labels[rows]))
+        return Heads(Affine(head.weight.to(self.dtype), head.bias.to(self.dtype)))

@@ -1,0 +1,173 @@
+"""pFedGM's client: a shared Gaussian classifier (μ, b, a), and local class prototypes v.
+
+    nav_c = z·μ_c − ½‖μ_c‖² + b_c
+    cov_c = −½ Σ_j exp(a_cj) (z_j − μ_cj)² + b_c          a gradient for a alone
+    L     = CE(nav, y) + λ mean ‖z − v_y‖² / d + CE(cov, y)
+
+At the end each client learns M, δ, g and h on frozen features, with υ its class means and I_c = 1
+for the classes that have a prototype:
+
+    score_c = −½ Σ_j exp(g_j + a_cj) (z_j − μ_cj − M_cj)²
+              − I_c (λ / d) Σ_j exp(h_j) (z_j − υ_cj)² + b_c + δ_c
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear, mse_loss
+
+from fedbench.clients.backbone import BackboneClient
+from fedbench.clients.options import ClientOptions, default
+from fedbench.config import option
+from fedbench.heads import Affine, Head, Heads
+from fedbench.messages import Bundle
+from fedbench.training.augment import CropAndFlip
+from fedbench.training.batches import Rows, cut
+from fedbench.training.loop import descend
+from fedbench.training.sgd import SGD
+from fedbench.training.statistics import class_means
+
+__all__ = ["pFedGMClient"]
+
+
+@dataclass(frozen=True, eq=False)
+class Quadratic(Head):
+    """Q z² + W z + b: squared distances to class centres, without a tensor [n, C, d]."""
+
+    square: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    @classmethod
+    def of(cls, bias: Tensor, *terms: tuple[Tensor, Tensor]) -> "Quadratic":
+        """Expand b_c − Σ_terms Σ_j precision_cj (z_j − centre_cj)²."""
+        precisions, centres = map(torch.stack, zip(*terms, strict=True))
+        pulls = precisions * centres
+        return cls(-precisions.sum(0), 2 * pulls.sum(0), bias - (pulls * centres).sum((0, 2)))
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """Return the logits."""
+        return linear(features.square(), self.square) + linear(features, self.weight, self.bias)
+
+
+def navigator(means: Tensor, bias: Tensor) -> Affine:
+    """Return nav."""
+    return Affine(means, bias - means.square().sum(1) / 2)
+
+
+class pFedGMOptions(ClientOptions):  # noqa: N801
+    """pFedGM's own options, and its defaults for federated SGD."""
+
+    pfedgm_lambda: float = option(1.0, "λ: the weight of the prototype term", ge=0)
+    pfedgm_cov_mode: Literal["grad", "identity"] = option(
+        "grad", "learn each class's diagonal precision, or fix it at 1"
+    )
+    pfedgm_absent_proto: Literal["drop", "global", "exclude"] = option(
+        "drop",
+        "a class that the client lacks gets no prototype; the global mean as one; or none, and "
+        "frozen offsets. It can be predicted in every case",
+    )
+    pfedgm_proto_ema: float = option(0.9, "the share of a prototype that a step keeps", ge=0, le=1)
+    pfedgm_aug: int = option(0, "1: crop and flip in federated training", ge=0, le=1)
+    pfedgm_local_epochs: int = option(5, "passes of SGD in the personalisation", ge=0)
+    pfedgm_p_lr: float = option(0.05, "their rate", gt=0)
+    pfedgm_lbfgs_iter: int = option(10, "iterations in a call of L-BFGS", ge=1)
+    pfedgm_lbfgs_rounds: int = option(5, "calls of L-BFGS", ge=0)
+    pfedgm_lbfgs_lr: float = option(0.05, "its initial step", gt=0)
+    momentum: float = default("momentum", 0.5)
+    weight_decay: float = default("weight_decay", 5e-4)
+
+
+class Fusion:
+    """One client's personalisation, on its features z [n, d] and the frozen (μ, b, a)."""
+
+    def __init__(
+        self, z: Tensor, y: Tensor, shared: Sequence[Tensor], options: pFedGMOptions
+    ) -> None:
+        self.z, self.y, self.options = z, y, options
+        self.means, self.bias, self.log_precisions = shared
+        counts, own = class_means(z, y, len(self.means))
+        has, rule = counts[:, None] > 0, options.pfedgm_absent_proto
+        self.prototypes = torch.where(has, own, self.means)
+        self.pull = (has | (rule == "global")).to(z.dtype) * options.pfedgm_lambda / z.shape[1]
+        self.free = has | (rule != "exclude")
+        shapes = self.means.shape, self.bias.shape, z.shape[1:], z.shape[1:]
+        #: M, δ, g and h.
+        self.learned = [z.new_zeros(shape, requires_grad=True) for shape in shapes]
+
+    def head(self) -> Quadratic:
+        """Return the score as it is now."""
+        shift, delta, g, h = self.learned
+        gaussians = (g + self.log_precisions).exp() / 2, self.means + self.free * shift
+        prototypes = self.pull * h.exp(), self.prototypes
+        return Quadratic.of(self.bias + self.free[:, 0] * delta, gaussians, prototypes)
+
+    def fit_all(self, orders: Iterable[Tensor]) -> None:
+        """Stage A: SGD on everything, one pass for each order."""
+        optimizer = SGD(self.learned, self.options.pfedgm_p_lr, momentum=0.5, decay=5e-4)
+        passes = (cut(order, self.options.batch_size) for order in orders)
+        descend(
+            lambda z, y: cross_entropy(self.head()(z), y), optimizer, Rows(self.z, self.y), passes
+        )
+
+    def fit_offsets(self) -> None:
+        """Stage B: L-BFGS on δ. With absent classes there is no minimum, so the budget matters."""
+        o, delta, free = self.options, self.learned[1], self.free[:, 0]
+        rest = (self.head()(self.z) - free * delta).detach()
+        lbfgs = torch.optim.LBFGS(
+            [delta], o.pfedgm_lbfgs_lr, o.pfedgm_lbfgs_iter, line_search_fn="strong_wolfe"
+        )
+
+        def evaluate() -> Tensor:
+            loss = cross_entropy(rest + free * delta, self.y)
+            delta.grad = torch.autograd.grad(loss, delta)[0]
+            return loss.detach()
+
+        for _ in range(o.pfedgm_lbfgs_rounds):
+            lbfgs.step(evaluate)  # type: ignore[no-untyped-call]
+
+
+class pFedGMClient(BackboneClient):  # noqa: N801
+    """Predicts with nav during training, and with its own fused head at the end."""
+
+    predicts_with = "the global backbone and the client's fused Gaussian head"
+    options: pFedGMOptions
+
+    def local_update(self, download: Bundle) -> None:
+        """Start the prototypes at the received backbone's class means."""
+        self.prototypes = self.tensor(
+            class_means(self.features(), self.labels, self.num_classes)[1]
+        )
+        super().local_update(download)
+
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return L, and move the prototypes for the next step."""
+        options, means, bias = self.options, self.head["means"], self.head["bias"]
+        z = self.model.base(
+            CropAndFlip.draw(x, self.generator("crop"))(x) if options.pfedgm_aug else x
+        )
+        loss = cross_entropy(navigator(means, bias)(z), y)
+        loss = loss + options.pfedgm_lambda * mse_loss(z, self.prototypes[y])
+        if options.pfedgm_cov_mode == "grad":
+            cov = Quadratic.of(
+                bias.detach(), (self.head["log_precisions"].exp() / 2, means.detach())
+            )
+            loss = loss + cross_entropy(cov(z.detach()), y)
+        counts, seen = class_means(z.detach(), y, self.num_classes)
+        moved = torch.lerp(seen, self.prototypes, options.pfedgm_proto_ema)
+        self.prototypes = torch.where(counts[:, None] > 0, moved, self.prototypes)
+        return loss
+
+    def predictor(self, download: Bundle) -> Heads:
+        """Personalise for the last evaluation, on the features that it needs anyway."""
+        self.receive(download)
+        shared = [self.head[name].detach().cpu() for name in ("means", "bias", "log_precisions")]
+        if not download.scalars["final"]:
+            return Heads(navigator(*shared[:2]))
+        fusion = Fusion(self.features(), self.labels, shared, self.options)
+        fusion.fit_all(self.shuffled() for _ in range(self.options.pfedgm_local_epochs))
+        fusion.fit_offsets()
+        return Heads(fusion.head())

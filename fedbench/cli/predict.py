@@ -1,0 +1,67 @@
+"""`fedbench predict RUN --client K FILE...`."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Literal
+
+from fedbench.arguments import Parser
+from fedbench.config import Options, option
+from fedbench.data.sources.images import image_files
+from fedbench.errors import InputError
+from fedbench.serving.predictor import Predictor
+
+
+class ChoiceOptions(Options):
+    """Which of a run's predictors."""
+
+    client: int = option(..., "whose predictor", "--client_id")
+    view: Literal["local", "global"] = option(
+        "local", "the predictor that the protocol uses on that test set"
+    )
+
+
+class PredictOptions(ChoiceOptions):
+    """Where it runs."""
+
+    device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
+
+
+def open_run(parsed: Namespace, device: str = "cpu") -> Predictor:
+    """Load the predictors, and say what must be said about their method."""
+    predictor = Predictor.load(parsed.run, device)
+    if predictor.caveat:
+        print(f"note: {predictor.algorithm} here is {predictor.caveat}", file=sys.stderr)
+    return predictor
+
+
+def main(argv: list[str]) -> None:
+    """Print a line for each image: its file, its label and the label's name."""
+    parser = Parser("fedbench predict", "Label images with one client's predictor.")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or its *_deployment.pt")
+    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="an image or a folder")
+    parser.add_argument("--json", action="store_true", help="print JSON, not tab-separated lines")
+    parser.add_options(PredictOptions.model_fields)
+    parsed = parser.read(argv)
+    options = PredictOptions.parse(dict(parsed.pairs))
+    predictor = open_run(parsed, options.device)
+    files = [file for path in parsed.files for file in _images_at(path)]
+    labels = predictor._predict_files(files, options.client, options.view).tolist()
+    rows = [
+        {"file": str(file), "label": label, "name": predictor.class_names[label]}
+        for file, label in zip(files, labels, strict=True)
+    ]
+    lines = ("\t".join(map(_on_one_line, row.values())) for row in rows)
+    print(json.dumps(rows, indent=2) if parsed.json else "\n".join(lines))
+
+
+def _images_at(path: Path) -> list[Path]:
+    files = image_files(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"{path} holds no image files")
+    return files
+
+
+def _on_one_line(value: object) -> str:
+    return str(value) if str(value).isprintable() else json.dumps(value)

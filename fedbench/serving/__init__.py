@@ -1,0 +1,1 @@
+"""Use the predictors of a finished run."""

@@ -1,0 +1,90 @@
+"""One client's predictor as an ONNX file: normalised `images` [n, ...] in, `logits` [n, C] out."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fedbench.errors import InputError
+from fedbench.files import write_bytes
+from fedbench.heads import Head
+from fedbench.models.model import Multilayer
+from fedbench.serving.predictor import Predictor, View
+
+_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+
+
+class _Network(nn.Module):
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
+
+
+def export_onnx(predictor: Predictor, client_id: int, view: View, out: Path) -> None:
+    """Write the file, once onnxruntime has given PyTorch's logits with it."""
+    position, multilayer, head = predictor._parts(client_id, view)
+    if head.adapts:
+        fixed = not predictor._parts(client_id, "global")[2].adapts
+        raise InputError(
+            f"{predictor.algorithm}'s {view} predictor adapts to the samples that it is given, "
+            "which ONNX cannot hold. Use `fedbench predict` or fedbench.Predictor"
+            + (", or export the shared head with --view global." if fixed else ".")
+        )
+    if not all(map(find_spec, _PACKAGES)):
+        raise InputError(f"export needs the `onnx` extra: pip install {' '.join(_PACKAGES)}")
+    model = predictor._stock_model(position)
+    network = _Network(Multilayer(model.base, model.stages) if multilayer else model.base, head)
+    images = torch.randn(5, *predictor.input_shape, generator=torch.Generator().manual_seed(0))
+    with _silence():
+        program = torch.onnx.export(
+            network.eval(),
+            (images[:2],),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=[{0: "n"}],
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:
+        node.ClearField("metadata_props")  # They hold this machine's paths.
+    facts = {"algorithm": predictor.algorithm, "caveat": predictor.caveat, "view": view}
+    facts["client_id"] = str(client_id)
+    facts |= {key: json.dumps(predictor._stored[key]) for key in ("class_names", "normalisation")}
+    for key, value in facts.items():
+        proto.metadata_props.add(key=key, value=value)
+    content = proto.SerializeToString()
+    _verify(content, network, images)
+    write_bytes(out, content)
+
+
+@torch.no_grad()
+def _verify(content: bytes, network: nn.Module, images: Tensor) -> None:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    theirs, ours = torch.tensor(session.run(None, {"images": images.numpy()})[0]), network(images)
+    if not (gap := (theirs - ours).abs().max()) <= 1e-3 * ours.abs().max():
+        raise InputError(f"nothing was written: onnxruntime's logits are off by up to {gap:g}")
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Keep the exporter's notes on its own workings off the screen."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

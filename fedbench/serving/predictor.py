@@ -1,0 +1,169 @@
+"""The predictors of a finished run, rebuilt from its deployment file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbench.data.samples import Normalisation, Samples
+from fedbench.data.sources.images import read_pictures
+from fedbench.errors import InputError
+from fedbench.files import expand
+from fedbench.heads import Head
+from fedbench.messages import Array
+from fedbench.models.architectures import build_model
+from fedbench.models.fast.rewrite import accelerate
+from fedbench.models.model import Model
+from fedbench.registry import builtin_methods
+from fedbench.runtime.process import repeatable
+from fedbench.runtime.resources import resolve_device
+from fedbench.storage.deployment import VIEWS, read_deployment, rebuild_head, unsealed
+from fedbench.storage.tensor_files import load_checked
+from fedbench.training.workspace import FEATURE_BATCH, Extractor
+
+View = Literal["local", "global"]
+
+
+class Predictor:
+    """Every client's predictor from one run. Get one from `load`.
+
+    Attributes:
+        algorithm: the method's name.
+        caveat: what must be said beside its results, if anything.
+        class_names: the name of each label.
+        input_shape: that of one input, as (channels, height, width).
+        num_clients: the clients are 0 to `num_clients` − 1.
+    """
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self._path, self._device, self._stored = path, device, read_deployment(path)
+        self.algorithm: str = self._stored["algorithm"]
+        self.caveat: str = self._stored["caveat"]
+        self.class_names: list[str] = self._stored["class_names"]
+        self.input_shape: tuple[int, ...] = tuple(self._stored["input_shape"])
+        self.num_clients = len(self._stored["clients"])
+        given = self._stored["normalisation"]
+        self._normalisation = Normalisation(**given) if given else None
+        self._running_model = lru_cache(maxsize=1)(self._on_device)
+        builtin_methods()  # This imports the classes of their heads.
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Self:
+        """Open a run folder, or its `*_deployment.pt`. Backbones are read only when used."""
+        file = expand(path)
+        if file.is_dir():
+            found = list(file.glob("*_deployment.pt"))
+            if len(found) != 1:
+                raise InputError(
+                    f"{file} holds {len(found)} *_deployment.pt files. A run writes one when it "
+                    "finishes, unless it has --save_predictors false."
+                )
+            file = found[0]
+        return cls(file, _find_device(str(device)))
+
+    def predict(
+        self,
+        images: Tensor | Array,
+        client_id: int,
+        batch_size: int = FEATURE_BATCH,
+        *,
+        view: View = "local",
+    ) -> Tensor:
+        """Return one client's labels for `images`, as int64 [n] on the CPU.
+
+        A whole test set in stored order reproduces the run's counts on the same kind of device.
+        FedTHE, BTFL and HPFL treat each call as one test set: their labels depend on all of it.
+
+        Args:
+            images: [n, channels, height, width]. Floats are taken as normalised, uint8 as raw.
+            client_id: whose predictor to use.
+            batch_size: images in a forward pass. Other sizes can change the rounding.
+            view: the predictor that the protocol uses on the `local` or the `global` test set.
+        """
+        return self._predict(self._inputs(images), self._normalisation, client_id, batch_size, view)
+
+    def _predict_files(self, files: Sequence[Path], client_id: int, view: View) -> Tensor:
+        """Label image files, whose pixels run to 255 whatever the training data's did."""
+        pixels = self._inputs(read_pictures(files, self.input_shape))
+        assert self._normalisation is not None
+        normalisation = replace(self._normalisation, scale=255.0)
+        return self._predict(pixels, normalisation, client_id, FEATURE_BATCH, view)
+
+    def _predict(
+        self, x: Array, normalisation: Normalisation | None, k: int, batch_size: int, view: View
+    ) -> Tensor:
+        position, multilayer, head = self._parts(k, view)
+        if not isinstance(batch_size, Integral) or batch_size < 1:
+            raise InputError(f"batch_size {batch_size!r} must be a whole number from 1")
+        if not len(x):
+            return torch.zeros(0, dtype=torch.int64)
+        with repeatable(self._stored["threads"], self._device.type):
+            model, fast = self._running_model(position), self._stored["fast_path"]
+            extract = Extractor(model, fast=fast, multilayer=multilayer, batch_size=batch_size)
+            samples = Samples(x, np.zeros(len(x), dtype=np.int64), normalisation)
+            return extract.logits(head, samples).argmax(1)
+
+    def _parts(self, client_id: int, view: str) -> tuple[int, bool, Head]:
+        """Return the position of a client's backbone, whether all stages count, and its head."""
+        if not isinstance(client_id, Integral) or not 0 <= client_id < self.num_clients:
+            raise InputError(f"client {client_id!r}: this run has 0 to {self.num_clients - 1}")
+        if view not in VIEWS:
+            raise InputError(f"view {view!r} is neither 'local' nor 'global'")
+        client = self._stored["clients"][client_id]
+        return client["backbone"], client["multilayer"], rebuild_head(client[view], self._path)
+
+    def _stock_model(self, position: int) -> Model:
+        model = build_model(self._stored["model"], self.input_shape, len(self.class_names), seed=0)
+        state = unsealed(self._stored["backbones"][position], self._path)
+        load_checked(model.base, state, self._path, "base.")
+        return model.eval()
+
+    def _on_device(self, position: int) -> Model:
+        model = self._stock_model(position)
+        if self._stored["fast_path"]:
+            model = accelerate(model, self.input_shape)
+        return model.to(self._device)
+
+    def _inputs(self, images: Any) -> Array:
+        if isinstance(images, Tensor):
+            images = (images.float() if images.is_floating_point() else images).numpy(force=True)
+        x: Array = np.asarray(images)
+        if x.shape[1:] != self.input_shape:
+            raise InputError(
+                f"expected images of shape [n, {', '.join(map(str, self.input_shape))}], channels "
+                f"first, but got {list(x.shape)}"
+            )
+        if x.dtype == np.uint8:
+            if self._normalisation is None:
+                raise InputError(
+                    "this run's data came normalised, in a way that it does not record, so its "
+                    "predictors take floats normalised alike, not raw pixels"
+                )
+            if x.max(initial=0) > (most := self._normalisation.scale):
+                raise InputError(f"this data's raw pixels run to {most:g}, but these to {x.max()}")
+        elif x.dtype.kind != "f":
+            raise InputError(f"images must be uint8 (raw) or floats (normalised), not {x.dtype}")
+        elif not np.isfinite(x).all():
+            raise InputError("the images hold NaN or infinity")
+        return np.ascontiguousarray(x)
+
+
+def _find_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if kind not in ("auto", "cpu", "cuda", "mps") or (index and not index.isdecimal()):
+        raise InputError(f"device {name!r} is not one of auto, cpu, cuda, cuda:N, mps")
+    device = torch.device(resolve_device(kind) + (f":{int(index)}" if index else ""))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+#: The reference benchmark's name for it.
+FedGRCPredictor = Predictor

@@ -1,0 +1,72 @@
+"""Another run's final model, as the backbone of a head."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedbench.errors import InputError
+from fedbench.models.model import Model
+from fedbench.storage.checkpoints import read_checkpoint
+from fedbench.storage.tensor_files import load_checked
+
+#: A head's run must agree with its backbone's in these, or the backbone has seen its test data
+#: or belongs to another repetition. The reference records no digest, only its data set's name.
+_MUST_MATCH = ("seed", "model", "num_classes", "num_clients", "img_size")
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """A terminal checkpoint, and the config.json beside it."""
+
+    path: Path
+    config: Mapping[str, Any]
+    sha256: str
+
+    @classmethod
+    def open(cls, path: Path, ours: Mapping[str, Any]) -> "Backbone":
+        """Refuse a checkpoint whose run differs from `ours`."""
+        try:
+            with path.open("rb") as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise InputError(f"--backbone_ckpt {path}: {error.strerror}") from None
+        try:
+            backbone = cls(path, json.loads(path.with_name("config.json").read_bytes()), sha256)
+            if not backbone.algorithm.replace("-", "_").isidentifier():
+                raise ValueError(f"{backbone.algorithm!r} is not a method's name")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"--backbone_ckpt {path} needs its run's config.json beside it: {error}"
+            ) from None
+        theirs = {"model": "ResNet18", **backbone.config}
+        for key in (*_MUST_MATCH, "data_digest" if backbone.knows_its_data else "dataset"):
+            if theirs.get(key) != ours[key]:
+                raise InputError(
+                    f"--backbone_ckpt {path} comes from a run with {key} {theirs.get(key)}, "
+                    f"and this run has {ours[key]}"
+                )
+        return backbone
+
+    @property
+    def algorithm(self) -> str:
+        """The name of the method that trained it."""
+        return str(self.config["algorithm"]).rpartition(":")[2]
+
+    @property
+    def knows_its_data(self) -> bool:
+        """Whether its run recorded which samples each client had."""
+        return "data_digest" in self.config
+
+    def load_into(self, model: Model) -> None:
+        """Overwrite the backbone of the stock `model`, and its head if the file's is linear."""
+        state = read_checkpoint(self.path)
+        base, head = (
+            {str(k).removeprefix(prefix): v for k, v in state.items() if str(k).startswith(prefix)}
+            for prefix in ("base.", "head.")
+        )
+        load_checked(model.base, base, self.path, "base.")
+        if head.keys() == {"weight", "bias"}:
+            load_checked(model.head, head, self.path, "head.")

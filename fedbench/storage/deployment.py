@@ -1,0 +1,156 @@
+"""The deployment file: every client's predictor, with each distinct backbone stored once.
+
+format_version, and the run's facts
+backbones: [{tensors: the stock backbone's state dict, crc32}]
+clients:   [{backbone: a position in that list, multilayer, local: head, global: head}]
+head:      {kind: its class, numbers, tensors, crc32}
+"""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbench.errors import InputError
+from fedbench.heads import Head, Heads
+from fedbench.messages import Array, Arrays, Bundle
+from fedbench.models.fast.rewrite import full_state
+from fedbench.models.model import Model
+from fedbench.storage import tensor_files
+from fedbench.training.tensors import tensors_of, to_array, to_tensor, view
+
+FORMAT_VERSION = 1
+VIEWS = ("local", "global")
+
+
+def describe_predictor(model: Model, heads: Heads, download: Bundle) -> Bundle:
+    """Pack a client's predictor for the server, without the arrays that came from there."""
+    known, upload = _by_name(download), Bundle()
+    layout: dict[str, Any] = {"multilayer": heads.multilayer}
+    parts = {"backbone": model.base.state_dict(prefix="base.")}
+    for name, head in zip(VIEWS, (heads.local, heads.global_test or heads.local), strict=True):
+        parts[name] = head.tensors
+        numbers = {key: value for key, value in vars(head).items() if key not in head.tensors}
+        layout[name] = {"kind": head.kind(), "numbers": numbers}
+    for name, tensors in parts.items():
+        layout.setdefault(name, {})["names"] = list(tensors)
+        new = {key: t for key, t in tensors.items() if not _equal(t, known.get(key))}
+        upload[name] = {key: to_array(tensor) for key, tensor in new.items()}
+    upload.scalars["predictor"] = json.dumps(layout)
+    return upload
+
+
+class DeploymentWriter:
+    """Takes the predictors in client order. Private backbones wait in `spool`, not in memory."""
+
+    def __init__(self, model: Model, spool: Path) -> None:
+        self._model, self._spool = model, spool
+        self._backbones: list[dict[str, Any]] = []
+        self._clients: list[dict[str, Any]] = []
+        self._positions: dict[tuple[bytes, ...], int] = {}
+        self._tensors: dict[bytes, Tensor] = {}
+        self._sent: dict[int, tuple[Array, bytes]] = {}
+
+    def add(self, upload: Bundle, download: Bundle) -> None:
+        """Take what `describe_predictor` made of this download."""
+        layout, known = json.loads(str(upload.scalars["predictor"])), _by_name(download)
+
+        def gather(part: str) -> tuple[Arrays, tuple[bytes, ...]]:
+            own, names = upload[part], layout[part].pop("names")
+            digests = (_digest(own[n]) if n in own else self._digest_once(known[n]) for n in names)
+            return {n: own[n] if n in own else known[n] for n in names}, tuple(digests)
+
+        client = {
+            "backbone": self._position(*gather("backbone")),
+            "multilayer": layout["multilayer"],
+        }
+        for name in VIEWS:
+            arrays, digests = gather(name)
+            for digest, array in zip(digests, arrays.values(), strict=True):
+                if (
+                    digest not in self._tensors
+                ):  # PyTorch writes one tensor once, however often used.
+                    self._tensors[digest] = to_tensor(array)
+            tensors = {key: self._tensors[d] for key, d in zip(arrays, digests, strict=True)}
+            client[name] = layout[name] | _sealed(tensors)
+        self._clients.append(client)
+
+    def write(self, path: Path, **facts: Any) -> None:
+        """Write the file."""
+        content = {"backbones": self._backbones, "clients": self._clients}
+        tensor_files.save(path, {"format_version": FORMAT_VERSION, **facts, **content})
+
+    def _position(self, arrays: Arrays, digests: tuple[bytes, ...]) -> int:
+        if digests not in self._positions:
+            self._positions[digests] = position = len(self._backbones)
+            state = full_state(self._model, tensors_of(arrays))
+            backbone = _sealed({k.removeprefix("base."): v.contiguous() for k, v in state.items()})
+            if position:
+                tensor_files.save(file := self._spool / f"{position}.pt", backbone, durable=False)
+                backbone = torch.load(file, weights_only=True, mmap=True)
+            self._backbones.append(backbone)
+        return self._positions[digests]
+
+    def _digest_once(self, array: Array) -> bytes:
+        if id(array) not in self._sent:
+            self._sent[id(array)] = array, _digest(array)
+        return self._sent[id(array)][1]
+
+
+def read_deployment(path: Path) -> dict[str, Any]:
+    """Map the file. A tensor is read from the disk only when it is used."""
+    content: dict[str, Any] = tensor_files.load(path, lazily=True)
+    tensor_files.check_version(path, content, FORMAT_VERSION, "clients", "a *_deployment.pt file")
+    return content
+
+
+def unsealed(stored: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
+    """Return the tensors of a stored backbone or head, once their checksum is found to hold."""
+    tensors: dict[str, Tensor] = stored["tensors"]
+    if _sealed(tensors)["crc32"] != stored["crc32"]:
+        raise InputError(f"{path} is damaged: its weights do not match their checksum")
+    return tensors
+
+
+def rebuild_head(stored: Mapping[str, Any], path: Path) -> Head:
+    """Return a stored head. Its class must have been imported: a file never causes an import."""
+    kind: Any = next((cls for cls in Head.kinds() if cls.kind() == stored["kind"]), None)
+    if kind is None:
+        raise InputError(
+            f"{path} has a head of the class {stored['kind']}: import its module first"
+        )
+    head: Head = kind(**unsealed(stored, path), **stored["numbers"])
+    return head.frozen()
+
+
+def _sealed(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    checksum = 0
+    for tensor in tensors.values():
+        checksum = zlib.crc32(_bytes(tensor.numpy()), checksum)
+    return {"tensors": dict(tensors), "crc32": checksum}
+
+
+def _by_name(download: Bundle) -> Arrays:
+    return {name: array for group in download.groups.values() for name, array in group.items()}
+
+
+def _equal(tensor: Tensor, array: Array | None) -> bool:
+    if array is None or view(array).dtype != tensor.dtype:
+        return False
+    return torch.equal(tensor.cpu(), view(array))
+
+
+def _bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _digest(array: Array) -> bytes:
+    digest = hashlib.sha256(f"{array.shape}{array.dtype}".encode())
+    digest.update(_bytes(array))
+    return digest.digest()

@@ -1,0 +1,50 @@
+"""Fed3R: ridge regression onto one-hot labels, in closed form.
+
+With z = (h, 1), A = Σ z zᵀ and B = Σ z e_yᵀ, both of which follow from the summed moments:
+
+    (v_c, β_c) = column c of (λ I + A)⁻¹ B
+    w_c = v_c / ‖v_c‖        b_c = β_c / ‖v_c‖
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbench.clients.ghlda import GHLDAClient
+from fedbench.config import option
+from fedbench.messages import Array
+from fedbench.strategies.head import HeadOptions, LinearHeadStrategy
+from fedbench.strategies.replies import Reply, total
+
+__all__ = ["Fed3R"]
+
+
+def ridge(counts: Array, sums: Array, gram: Array, penalty: float) -> Array:
+    """Return the rows (v_c, β_c) [C, d + 1]. The intercept is penalised too."""
+    b = np.column_stack([sums, counts])
+    a = np.vstack([np.column_stack([gram, sums.sum(0)]), b.sum(0)])
+    return np.linalg.solve(a + penalty * np.eye(len(a)), b.T).T
+
+
+class Fed3ROptions(HeadOptions):
+    """Fed3R's own option."""
+
+    f3r_lambda: float = option(0.01, "λ: the ridge penalty", gt=0)
+
+
+class Fed3R(LinearHeadStrategy):
+    """One shared ridge-regression head, on a frozen backbone."""
+
+    client = GHLDAClient
+    citation = (
+        "Fanì et al., Accelerating Heterogeneous Federated Learning with Closed-form Classifiers, "
+        "ICML 2024"
+    )
+    options: Fed3ROptions
+
+    def fit_head(self, replies: Sequence[Reply]) -> tuple[Array, Array]:
+        """Solve, and normalise each class. One without samples gets w = 0 and b = 0."""
+        rows = ridge(**total(replies, "statistics"), penalty=self.options.f3r_lambda)
+        norms = np.linalg.norm(rows[:, :-1], axis=1, keepdims=True)
+        rows = rows / np.where(norms == 0, 1e-6, norms)
+        return rows[:, :-1], rows[:, -1]

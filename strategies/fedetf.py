@@ -1,0 +1,49 @@
+"""FedETF: FedAvg under a fixed simplex classifier, then one round in which all clients personalise.
+
+The curves score the shared model and only their last point the personalised ones, so they jump.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbench.clients.fedetf import FedETFClient
+from fedbench.messages import Bundle
+from fedbench.models.model import Model
+from fedbench.strategies.base import Exchange
+from fedbench.strategies.replies import Reply
+from fedbench.strategies.simplex import FixedFrame, simplex_frame
+from fedbench.training.tensors import part, weights_of
+
+__all__ = ["FedETF"]
+
+
+class FedETF(FixedFrame):
+    """A fixed simplex classifier behind a learned projection; each client fine-tunes at the end."""
+
+    client = FedETFClient
+    citation = (
+        "Li et al., No Fear of Classifier Biases: Neural Collapse Inspired Federated Learning with "
+        "Synthetic and Fixed Classifier, ICCV 2023"
+    )
+
+    def initial_state(self, model: Model) -> Bundle:
+        """Make the linear head the projection, and put the scale and the frame behind it."""
+        weights, c = weights_of(model), model.head.out_features
+        dtype = weights["head.weight"].dtype
+        frame = simplex_frame(np.random.RandomState(self.options.seed).random_sample((c, c)))
+        head = {
+            "head.projection": weights["head.weight"],
+            "head.bias": weights["head.bias"],
+            "head.scale": np.ones((), dtype),
+            "head.frame": frame.astype(dtype),
+        }
+        return Bundle({"personalised": False}, model=part(weights, "base") | head)
+
+    def plan(self) -> list[Exchange]:
+        """End with every client, sampled or not."""
+        return [*super().plan(), Exchange("personalise", self.options.rounds - 1, "all")]
+
+    def after_personalise(self, replies: Sequence[Reply]) -> None:
+        """Nothing comes back: from now on, clients predict with their own models."""
+        self.state.scalars["personalised"] = True

@@ -1,0 +1,17 @@
+"""FedLC: FedAvg on the server. The method lies in its client."""
+
+from fedbench.clients.fedlc import FedLCClient
+from fedbench.strategies.fedavg import FedAvg
+
+__all__ = ["FedLC"]
+
+
+class FedLC(FedAvg):
+    """One shared model, trained with logits calibrated to each client's label counts."""
+
+    client = FedLCClient
+    citation = (
+        "Zhang et al., Federated Learning with Label Distribution Skew via Logits Calibration, "
+        "ICML 2022"
+    )
+    scores_initial_model = True

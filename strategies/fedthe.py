@@ -1,0 +1,32 @@
+"""FedTHE: FedAvg, and a global descriptor r̄, the plain mean of this round's clients' own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbench.clients.fedthe import FedTHEClient
+from fedbench.messages import Bundle
+from fedbench.models.model import Model
+from fedbench.strategies.fedavg import FedAvg
+from fedbench.strategies.replies import Reply, average
+
+__all__ = ["FedTHE"]
+
+
+class FedTHE(FedAvg):
+    """A shared and a private head, whose mix is optimised without labels at test time."""
+
+    client = FedTHEClient
+    citation = "Jiang and Lin, Test-Time Robust Personalization for Federated Learning, ICLR 2023"
+    scores_initial_model = True
+
+    def initial_state(self, model: Model) -> Bundle:
+        """Start with r̄ = 0."""
+        state = super().initial_state(model)
+        state["descriptor"] = {"descriptor": np.zeros_like(state["model"]["head.weight"][0])}
+        return state
+
+    def after_train(self, replies: Sequence[Reply]) -> None:
+        """Replace r̄."""
+        super().after_train(replies)
+        self.state["descriptor"] = average(replies, "descriptor", weighted=False)

@@ -1,0 +1,45 @@
+"""FedYoYo: FedAvg, and a running estimate E of the federation's effective class counts.
+
+With F = 1 + Σ_k e_k:   E ← F in the first round, and 0.9 E + 0.1 F later.
+
+A class of two samples can report up to 1e8, so both updates guard against outliers.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbench.clients.fedyoyo import FedYoYoClient
+from fedbench.messages import Bundle
+from fedbench.models.model import Model
+from fedbench.strategies.fedavg import FedAvg
+from fedbench.strategies.replies import Reply, total
+
+__all__ = ["FedYoYo"]
+
+
+class FedYoYo(FedAvg):
+    """One shared model, distilled from weak to strong augmentations under an estimated prior."""
+
+    client = FedYoYoClient
+    citation = (
+        "Yan et al., You Are Your Own Best Teacher: Achieving Centralized-level Performance in "
+        "Federated Learning under Heterogeneous and Long-tailed Data, ICCV 2025"
+    )
+    scores_initial_model = True
+
+    def initial_state(self, model: Model) -> Bundle:
+        """Start from a uniform prior."""
+        counts = {"effective": np.ones(model.head.out_features)}
+        return Bundle({"estimated": False}, **super().initial_state(model).groups, counts=counts)
+
+    def after_train(self, replies: Sequence[Reply]) -> None:
+        """Update E."""
+        super().after_train(replies)
+        old, new = self.state["counts"]["effective"], 1 + total(replies, "counts")["effective"]
+        if self.state.scalars["estimated"]:
+            new = 0.9 * old + 0.1 * new
+            new = np.where(abs(new - old) / (old + 1e-8) > 100, old, new)
+        elif (sane := new <= 1e4).any():
+            new = np.where(sane, new, new[sane].mean())
+        self.state["counts"], self.state.scalars["estimated"] = {"effective": new}, True

@@ -1,0 +1,56 @@
+"""HPFL: the server stores every client's plug-in and marker, and averages nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import field_validator
+
+from fedbench.clients.hpfl import HPFLClient
+from fedbench.config import option
+from fedbench.errors import InputError
+from fedbench.strategies.head import HeadOptions, HeadStrategy
+from fedbench.strategies.replies import Reply
+
+__all__ = ["HPFL"]
+
+
+class StoreOptions(HeadOptions):
+    """HPFL takes its backbone from another run."""
+
+    hpfl_backbone_source: str | None = option(None, "the method that the backbone must come from")
+
+    @field_validator("train_backbone")
+    @classmethod
+    def _needs_a_checkpoint(cls, value: bool) -> bool:
+        if value:
+            raise ValueError("HPFL trains no backbone; give --backbone_ckpt or --backbone")
+        return value
+
+    def check_backbone(self, algorithm: str) -> None:
+        """Hold the backbone to `hpfl_backbone_source`."""
+        if self.hpfl_backbone_source not in (None, algorithm):
+            raise InputError(
+                f"--hpfl_backbone_source is {self.hpfl_backbone_source}, "
+                f"but the backbone comes from {algorithm}"
+            )
+
+
+class HPFL(HeadStrategy):
+    """A store of the clients' fine-tuned heads, from which each test batch picks the nearest."""
+
+    client = HPFLClient
+    citation = (
+        "Shen et al., Hot-pluggable Federated Learning: Bridging General and Personalized FL via "
+        "Dynamic Selection, ICLR 2025"
+    )
+    options: StoreOptions
+
+    def after_statistics(self, replies: Sequence[Reply]) -> None:
+        """Fill the store, in client order."""
+        plugins = [reply.upload["plugin"] for reply in replies]
+        self.state["store"] = {
+            "weight": np.stack([plugin["weight"] for plugin in plugins]),
+            "bias": np.stack([plugin["bias"] for plugin in plugins]),
+            "markers": np.concatenate([plugin["marker"] for plugin in plugins]),
+            "marker_sizes": np.array([len(plugin["marker"]) for plugin in plugins]),
+        }

@@ -1,0 +1,25 @@
+"""Local, a yardstick: what each client reaches alone. The server only calls the rounds."""
+
+from collections.abc import Sequence
+
+from fedbench.clients.local import LocalClient
+from fedbench.messages import Bundle
+from fedbench.strategies.base import Exchange, Strategy
+from fedbench.strategies.replies import Reply
+
+__all__ = ["Local"]
+
+
+class Local(Strategy):
+    """Each client trains alone."""
+
+    client = LocalClient
+    citation = "A yardstick, without a paper"
+    shares_backbone = False
+
+    def download(self, exchange: Exchange, client_id: int) -> Bundle:
+        """Send nothing."""
+        return Bundle()
+
+    def after_train(self, replies: Sequence[Reply]) -> None:
+        """Nothing comes back."""

@@ -1,0 +1,39 @@
+"""pFedFDA: the server averages the clients' Gaussians like their models, by whole sample counts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedbench.clients.pfedfda import pFedFDAClient
+from fedbench.messages import Bundle
+from fedbench.models.model import Model
+from fedbench.strategies.fedavg import FedAvg
+from fedbench.strategies.replies import Reply, average
+
+__all__ = ["pFedFDA"]
+
+
+class pFedFDA(FedAvg):  # noqa: N801
+    """A shared backbone; each client's Gaussian head blends its own statistics with the global."""
+
+    client = pFedFDAClient
+    citation = (
+        "Mclaughlin and Su, Personalized Federated Learning via Feature Distribution Adaptation, "
+        "NeurIPS 2024"
+    )
+    scores_initial_model = True
+
+    def initial_state(self, model: Model) -> Bundle:
+        """Start with means uniform on [0, 1), and the identity."""
+        state = super().initial_state(model)
+        head = state["model"]["head.weight"]
+        state["gaussians"] = {
+            "means": self.random("means").random(head.shape).astype(head.dtype),
+            "covariance": np.eye(head.shape[1], dtype=head.dtype),
+        }
+        return state
+
+    def after_train(self, replies: Sequence[Reply]) -> None:
+        """Average the Gaussians too."""
+        super().after_train(replies)
+        self.state["gaussians"] = average(replies, "gaussians")
