@@ -8,9 +8,16 @@ aten = torch.ops.aten
 
 
 class pretend_accelerator(TorchDispatchMode):  # noqa: N801
-    """Refuses to mix devices, as CUDA does. Meta tensors hold nothing, so reads give ones."""
+    """Refuses to mix devices, as CUDA does. Meta tensors hold nothing, so reads give noise."""
 
-    operations = 0
+    def __init__(self):
+        super().__init__()
+        self.operations, self._random = 0, torch.Generator().manual_seed(0)
+
+    def _read(self, shape, dtype):
+        if not dtype.is_floating_point:
+            return torch.ones(shape, dtype=dtype)
+        return 0.5 + torch.rand(shape, dtype=dtype, generator=self._random)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -19,11 +26,11 @@ class pretend_accelerator(TorchDispatchMode):  # noqa: N801
             return op(*args, **kwargs)
         self.operations += 1
         if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+            return self._read(args[0].shape, kwargs.get("dtype") or args[0].dtype)
         if op is aten._local_scalar_dense.default:
             return torch.ones((), dtype=args[0].dtype).item()
         if op is aten.copy_.default:
-            return args[0] if args[0].is_meta else args[0].fill_(1)
+            return args[0] if args[0].is_meta else args[0].copy_(self._read(args[0].shape, args[0].dtype))
         if any(tensor.is_cpu and tensor.ndim for tensor in tensors):
             raise RuntimeError(f"{op} mixes tensors on the accelerator and on the CPU")
         return False if op is aten.equal.default else op(*args, **kwargs)

@@ -13,10 +13,32 @@ import numpy as np
 import psutil
 import torch
 
+from fedbench import InputError, Predictor
+from fedbench.config import options_class
+from fedbench.data.locate import open_dataset
+from fedbench.job import fields_for
 from fedbench.messages import Bundle, Key
+from fedbench.registry import builtin_methods
 from fedbench.runtime.keeper import is_running
 
 ROOT = Path(__file__).parents[1]
+#: Fewer passes of whatever a method does besides its rounds.
+FEWER = {"etf_personalization_rounds": 1, "etf_personalization_inner_steps": 2}
+FEWER |= {"flog_map_iters": 100, "pfedgm_local_epochs": 2, "pfedgm_lbfgs_rounds": 2}
+
+
+def brief(algorithm):
+    """The options with which a built-in method runs quickly, and has a backbone if it needs one."""
+    method = builtin_methods()[algorithm]
+    fields = fields_for(method)
+    options = {name: value for name, value in FEWER.items() if name in fields}
+    if "train_backbone" not in fields:
+        return options
+    try:
+        options_class(method).parse({"train_backbone": True})
+    except InputError:
+        return options | {"backbone": "FedAvg"}
+    return options | {"train_backbone": True}
 
 
 def flags(options):
@@ -25,6 +47,10 @@ def flags(options):
 
 def weights(path):
     return torch.load(next(Path(path).glob("*_terminal.pt")), weights_only=True)["state_dict"]
+
+
+def deployment(path):
+    return torch.load(next(Path(path).glob("*_deployment.pt")), weights_only=True)
 
 
 def read_json(path, name="config.json"):
@@ -37,14 +63,36 @@ def detail(path):
 
 
 def assert_same_run(a, b, *, same_schedule=True):
-    """Weights and metrics are equal to the bit; with equal `eval_gap`, so is the whole record."""
+    """Weights, predictors and metrics are equal to the bit; with one `eval_gap`, every row is."""
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
+    assert checksums(deployment(a)) == checksums(deployment(b))
     ours, theirs = (read_json(path, "metrics.json") for path in (a, b))
     if same_schedule:
         np.testing.assert_equal(detail(a), detail(b))
     else:
         del ours["wire_bytes"], theirs["wire_bytes"]
     assert ours == theirs
+
+
+def checksums(stored):
+    return [
+        [part["crc32"] for part in (stored["backbones"][c["backbone"]], c["local"], c["global"])]
+        for c in stored["clients"]
+    ]
+
+
+def assert_predicts_its_counts(path, device="cpu"):
+    """Every client's saved predictors give the counts of the run's last evaluation."""
+    config, record, predictor = read_json(path), detail(path), Predictor.load(path, device)
+    _, federation = open_dataset(config["data_path"], Path(config["data_root"]), print)
+    for k in range(config["num_clients"]):
+        for view, table, samples in (
+            ("local", "personalized", federation.shard(k, "test")),
+            ("global", "generalization", federation.global_test()),
+        ):
+            hits = predictor.predict(samples.x, k, view=view).numpy() == samples.y
+            correct = np.bincount(samples.y[hits], minlength=config["num_classes"])
+            np.testing.assert_array_equal(correct, record[f"{table}_per_class_correct"][-1, k])
 
 
 def message(phase="train", step=0, load="", **groups):

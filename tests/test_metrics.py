@@ -4,7 +4,26 @@ import numpy as np
 import pytest
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
-from fedbench.metrics import METRICS, Counts, compute_metrics
+from fedbench.metrics import METRICS, Counts, client_scores, compute_metrics, rare_classes
+from tests.methods.support import cases, check
+
+
+@cases("metrics")
+def test_metrics(case):
+    given, expected = case["inputs"], dict(case["expected"])
+    local = np.array(given["local_correct"]), np.array(given["local_total"])
+    shared = local
+    if given["global_total"] is not None:
+        correct = np.array(given["global_correct"])
+        shared = correct, np.broadcast_to(given["global_total"], correct.shape)
+    counts, k = Counts(np.array(given["train_counts"]), *local, *shared), given["rare_class_k"]
+    actual = compute_metrics(counts, k)
+    actual |= {f"client_{name}": values for name, values in client_scores(counts, k).items()}
+    if "rare_classes" in expected:
+        rare = [np.flatnonzero(row).tolist() for row in rare_classes(counts.train, k)]
+        assert rare == expected.pop("rare_classes")
+    for name, value in expected.items():
+        check(case, actual[name], value)
 
 
 def by_definition(counts, rare_k):

@@ -1,4 +1,4 @@
-"""Whole runs against plain transcriptions of the protocol, and each method's invariants."""
+"""Whole runs against a plain transcription of the protocol, and the rules of local training."""
 
 import copy
 
@@ -125,7 +125,7 @@ def test_averaging_agrees_with_flower_and_keeps_shapes_and_types():
             model=weights_of(build_model("small-cnn", (3, 8, 8), 4, seed))
         ).pack()
         results.append(FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), n, scalars))
-    ours = average([Reply(*pair) for pair in enumerate(results)], "model", [3, 50, 11])
+    ours = average([Reply(*pair) for pair in enumerate(results)], "model")
     theirs, _ = FlowerFedAvg(inplace=False).aggregate_fit(1, [(None, r) for r in results], [])
     for mean, flower, sent in zip(
         ours.values(), parameters_to_ndarrays(theirs), arrays, strict=True
@@ -140,24 +140,6 @@ def train_once(cls, labels, store, load="", **options):
     client = cls(0, model, ClientData(train, train, None), store=store, **options)
     arrays, _, scalars = client.fit(*message(load=load, model=weights_of(model)))
     return weights_of(model), Bundle.unpack(arrays, scalars)
-
-
-def test_fedrod_with_equal_counts_is_fedavg_whatever_its_private_head(tmp_path):
-    labels = [0, 1, 2, 3] * 10
-    fedavg = train_once(FedAvgClient, labels, tmp_path)[1]["model"]
-    first = train_once(FedRODClient, labels, tmp_path)[1]
-    second = train_once(FedRODClient, labels, tmp_path, load=first.scalars[Key.SAVE])[1]
-    np.testing.assert_equal(first["model"], second["model"])
-    for name, array in fedavg.items():
-        np.testing.assert_allclose(first["model"][name], array, atol=1e-12)
-
-
-@pytest.mark.parametrize("labels", [[0, 2] * 10, [2] * 20])
-def test_fedrod_leaves_the_rows_of_absent_classes_alone(tmp_path, labels):
-    before, after = train_once(FedRODClient, labels, tmp_path)
-    assert all(np.isfinite(array).all() for array in after["model"].values())
-    for name in ("head.weight", "head.bias"):
-        np.testing.assert_array_equal(after["model"][name][[1, 3]], before[name][[1, 3]])
 
 
 @pytest.mark.parametrize(
@@ -195,60 +177,3 @@ def test_clients_that_take_no_step_are_named(run, tmp_path, capsys):
     result = run(dataset=folder, batch_size=10, rounds=1)
     assert "unchanged, at their full weight: 0, 1\n" in capsys.readouterr().err
     assert np.isfinite(result.metrics["train_loss"])
-
-
-def test_ghlda_agrees_with_scikit_learn():
-    random = np.random.default_rng(0)
-    y = random.integers(4, size=200)
-    h = random.normal(size=(200, 6)) @ random.normal(size=(6, 6)) + random.normal(size=(4, 6))[y]
-    weight, bias = lda(**feature_moments(torch.tensor(h), torch.tensor(y), 4), shrink=0.05)
-    theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.05).fit(h, y)
-    kappa, log_prior = 196 / 200, np.log(np.bincount(y) / 200)
-    np.testing.assert_allclose(weight, kappa * theirs.coef_, rtol=1e-4)
-    np.testing.assert_allclose(bias - log_prior, kappa * (theirs.intercept_ - log_prior), rtol=1e-4)
-
-
-@pytest.mark.parametrize("shape", [(3, 8, 8), (3, 32, 32)], ids=["small-cnn", "ResNet18"])
-def test_a_head_on_a_checkpoint_equals_one_that_trains_the_same_backbone(run, tmp_path, shape):
-    folder = npz_federation(tmp_path / "data", [20, 30, 10], shape=shape)
-    same = {"dataset": folder, "model": "small-cnn" if shape[1] == 8 else "ResNet18"}
-    same |= {"batch_size": 10, "join_ratio": 0.4, "weight_decay": 0.1}
-    backbone = run(**same)
-    checkpoint = next(backbone.path.glob("*.pt"))
-    head = run(algorithm="GHLDA", backbone_ckpt=checkpoint, goal="x", **same)
-    whole = run(algorithm="GHLDA", train_backbone=True, **same)
-    torch.testing.assert_close(weights(head.path), weights(whole.path), rtol=0, atol=0)
-    changed = [k for k, v in weights(head.path).items() if not v.equal(weights(backbone.path)[k])]
-    assert changed == ["head.weight", "head.bias"]
-    assert head.metrics["train_loss"] == whole.metrics["train_loss"]
-    assert head.path.name == "FedAvg_GHLDA_x"
-    config = read_json(head.path)
-    assert [config[k] for k in ("backbone_source", "backbone_goal", "global_rounds")] == [
-        "FedAvg",
-        "g0",
-        0,
-    ]
-    assert detail(head.path)["eval_stage_code"].tolist() == [1]
-
-
-def test_a_backbone_that_does_not_belong_is_refused(run, tmp_path):
-    checkpoint = next(run(rounds=1).path.glob("*.pt"))
-    head = {"algorithm": "GHLDA", "backbone_ckpt": checkpoint}
-    with pytest.raises(InputError, match="with seed 1, and this run has 2"):
-        run(**head, seed=2)
-    other = npz_federation(tmp_path / "data", [20] * 10, classes=10, shape=(1, 8, 8))
-    with pytest.raises(InputError, match="with data_digest"):
-        run(**head, dataset=other, model="small-cnn")
-    content = torch.load(checkpoint)
-    content["state_dict"]["head.bias"][0] = torch.nan
-    torch.save(content, checkpoint)
-    with pytest.raises(
-        InputError, match=r"head.bias should be torch.float32 \[10\], but is not finite"
-    ):
-        run(**head)
-    checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
-    with pytest.raises(InputError, match="is damaged"):
-        run(**head)
-    checkpoint.with_name("config.json").unlink()
-    with pytest.raises(InputError, match=r"needs its run's config\.json"):
-        run(**head)
