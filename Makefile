@@ -1,7 +1,7 @@
 # Every target builds .venv with pip when it is missing or out of date.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: install demo test test-all lint bench
 

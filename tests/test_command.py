@@ -103,6 +103,7 @@ def test_another_methods_flag_gets_a_warning(run, capsys):
         ("--model resnet18", "Did you mean ResNet18?"),
         ("--model ResNet18", "takes 3 channels and the data has 1"),
         ("--dataset c10d3", "Did you mean c10d03?"),
+        ("--dataset ~nobody-here/x", "neither a setting"),
         ("--num_classes 100", "--num_classes 100 contradicts"),
         ("--num_clients 20", "which has 10"),
         ("--img_size 32", "which has 8"),

@@ -20,6 +20,7 @@ from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.worker import Worker
 from fedbench.storage.bundles import FolderStore
+from fedbench.strategies.roster import Sampler
 from tests.devices import pretend_accelerator
 from tests.stock import StockProxy
 from tests.support import (
@@ -103,7 +104,6 @@ def test_it_learns_the_digits(method, options_of, tmp_path):
 
 @every_method
 def test_absent_classes_tiny_clients_and_clients_never_sampled(method, options_of, tmp_path):
-    """With this seed, clients 2, 1, 4 and 0 train first, and 3 never does."""
     folder = npz_federation(tmp_path / "data", [1, 9, 11, 30, 40, 2, 12])
     for k, labels in {2: [2] * 11, 4: [0] * 39 + [1], 3: [3] + [0, 1, 2] * 3}.items():
         x = read_npz(folder / f"train/{k}.npz").x[: len(labels)]
@@ -111,6 +111,8 @@ def test_absent_classes_tiny_clients_and_clients_never_sampled(method, options_o
     write_npz(folder / "test/1.npz", x[:0], [])
     write_npz(folder / "test/2.npz", x[:1], [3])
     options = options_of(method, tmp_path, dataset=folder, batch_size=10, rounds=3, eval_gap=1)
+    sampled = {k for step in range(3) for k in Sampler(7, 0.4, options["seed"])(step)}
+    assert {0, 1, 2} <= sampled != {*range(7)}
     result = fedbench.run(**options)
     assert np.isfinite([result.metrics[key] for key in (*METRICS, "train_loss")]).all()
     assert all(tensor.isfinite().all() for tensor in weights(result.path).values())

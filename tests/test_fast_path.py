@@ -19,7 +19,7 @@ from fedbench.models.fast.rewrite import accelerate, dead_counts, full_state
 from fedbench.training import workspace
 from fedbench.training.sgd import SGD
 from fedbench.training.tensors import weights_of
-from tests.support import message, read_json, weights
+from tests.support import message, npz_federation, read_json, weights
 
 
 def stock_names(state):
@@ -61,7 +61,7 @@ def test_two_rounds_of_resnet18_equal_torchvision(form, side, steps, tmp_path):
             optimizer.step()
         data = ClientData(train, train, None)
         client = FedAvgClient(0, fast, data, store=tmp_path, momentum=0.9, weight_decay=0.05)
-        client.batches = lambda: batches
+        client.batches = lambda _: batches
         arrays, _, _ = client.fit(*message(step=step, load=tag, model=state))
         state, tag = dict(zip(state, arrays, strict=True)), f"abc-{step}"
     tensors = {name: torch.tensor(array) for name, array in state.items()}
@@ -170,3 +170,11 @@ def test_the_switch_changes_only_rounding(run, monkeypatch):
     torch.testing.assert_close(weights(fast.path), weights(plain.path), rtol=1e-3, atol=1e-4)
     assert fast.metrics == pytest.approx(plain.metrics, abs=0.02)
     assert read_json(plain.path)["fast_path"] is False
+
+
+def test_somebody_elses_method_sees_every_weight(run, tmp_path):
+    folder = npz_federation(tmp_path / "data", [4], shape=(3, 32, 32))
+    noisy = {"algorithm": "tests.namesake:FedROD", "dataset": folder, "batch_size": 4, "rounds": 1}
+    fast, plain = (weights(run(**noisy, fast_path=on).path) for on in (True, False))
+    corners = [state["base.layer4.1.conv2.weight"][..., 0, 0] for state in (fast, plain)]
+    torch.testing.assert_close(*corners, rtol=0, atol=0)

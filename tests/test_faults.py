@@ -3,9 +3,11 @@
 import errno
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import fedbench
 from fedbench import InputError, RunError
@@ -65,11 +67,13 @@ def test_divergence_names_round_and_client_and_keeps_the_last_checkpoint(options
     with pytest.raises(RunError, match=r"round \d+, client \d+: .* not finite"):
         fedbench.run(**options | {"local_learning_rate": 1e6, "rounds": 9, "ckpt_every": 1})
     (folder,) = options["output_root"].glob("*/*/*")
+    last = torch.load(max(folder.glob("checkpoints/*.pt")), weights_only=True)
+    assert all(tensor.isfinite().all() for tensor in last["state_dict"].values())
     assert read_json(folder, "failure.json")["status"] == "failed"
     assert not (folder / "metrics.json").exists()
 
 
-@pytest.mark.parametrize("file", ["server.npz", "detail.h5", "terminal.pt", "metrics.json"])
+@pytest.mark.parametrize("file", ["server.npz", "detail.h5", "terminal.pt", "deployment.pt", "metrics.json"])
 def test_a_full_disk_on_the_server(faulty, monkeypatch, file):
     options, replace, full = faulty("", times=0), Path.replace, []
 
@@ -128,7 +132,8 @@ def test_a_signal_stops_a_run_whose_client_would_take_an_hour(faulty, runtime, n
     with command(options) as running:
         running.read_until("3/5 round 1")
         while os.listdir(options["fuses"]):
-            assert running.process.poll() is None
+            with pytest.raises(subprocess.TimeoutExpired):
+                running.process.wait(0.05)
         with pytest.raises(InputError, match="another process is running"):
             fedbench.run(**options | {"runtime": "inline", "resume": True})
         running.process.send_signal(number)

@@ -35,13 +35,25 @@ def test_npz_folders_of_any_size_read_as_numpy_reads_them(tmp_path, seed):
 
 
 def test_the_references_files_come_before_our_recipe_and_stay_untouched(run, tmp_path):
-    folder = npz_federation(tmp_path / "data/Cifar10/dir_a03_20c_gtest10", [40] * 3)
+    folder = npz_federation(tmp_path / "data/Cifar10/dir_a03_20c_gtest10", [4] * 3)
+    with pytest.raises(InputError, match=r"has .clients, classes, pixels. .20, 10, 32."):
+        run(dataset="c10d03", data_root=tmp_path / "data")
+    npz_federation(folder, [4] * 20, classes=10, shape=(3, 32, 32))
     before = sorted((tmp_path / "data").rglob("*"))
     result = run(dataset="c10d03", data_root=tmp_path / "data", model="small-cnn")
     config = read_json(result.path)
     assert (config["data_partition"], config["data_path"]) == ("NPZ files, as given", str(folder))
     assert config["dataset"] == "Cifar10/dir_a03_20c_gtest10"
     assert sorted((tmp_path / "data").rglob("*")) == before
+
+
+def test_a_name_that_fits_two_folders_is_refused(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    here, _ = (npz_federation(tmp_path / name, [40]) for name in ("fed", "root/fed"))
+    with pytest.raises(InputError, match="could be .* give it in full"):
+        run(dataset="fed", data_root="root")
+    result = run(dataset="./fed", data_root="root", model="small-cnn")
+    assert read_json(result.path)["data_path"] == str(here)
 
 
 def shift_labels(folder):

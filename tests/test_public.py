@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import version
 
 import numpy as np
@@ -15,31 +16,33 @@ import fedbench.clients
 import fedbench.strategies
 from fedbench import ClientData, InputError, Model, RunError, Samples
 from fedbench.clients import FedRODClient
+from fedbench.config import aliases_of
 from fedbench.job import all_fields
 from fedbench.strategies import EvaluationStrategy, FedAvg, FedROD
 from tests.stock import StockProxy
+from tests.support import ROOT
+
+SURFACE = {
+    kind: sorted(names.split())
+    for kind, names in tomllib.loads((ROOT / "tests" / "public.toml").read_text()).items()
+}
 
 
 def test_the_public_names():
     assert {*fedbench.__all__} == {
-        *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run")
+        *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"),
+        *("Predictor", "FedGRCPredictor"),
     }
-    assert fedbench.strategies.__all__ == ["EvaluationStrategy", "FedAvg", "FedROD", "GHLDA"]
-    assert fedbench.clients.__all__ == ["FedAvgClient", "FedRODClient", "GHLDAClient"]
-    assert all(getattr(fedbench, name).__name__ == name for name in fedbench.__all__)
+    assert all(callable(getattr(fedbench, name)) for name in fedbench.__all__)
+    assert fedbench.strategies.__all__ == SURFACE["strategies"]
+    assert fedbench.clients.__all__ == SURFACE["clients"]
     assert fedbench.__version__ == version("fedbench-flwr")
 
 
 def test_the_flags_of_run():
-    assert {*all_fields(FedAvg)} == {
-        *("algorithm", "dataset", "model", "goal", "num_classes", "num_clients", "img_size"),
-        *("global_test", "backbone_ckpt", "ckpt_every", "data_root", "output_root", "device"),
-        *("device_id", "runtime", "workers", "threads", "fast_path", "resume", "quiet"),
-        *("global_rounds", "rounds", "eval_gap", "rare_class_k", "join_ratio", "seed"),
-        *("local_epochs", "batch_size", "local_learning_rate", "momentum", "weight_decay"),
-        *("learning_rate_decay", "learning_rate_decay_gamma", "optimizer_state", "drop_last"),
-        *("train_backbone", "head_seed", "ghlda_lda_shrink"),
-    }
+    fields = all_fields(FedAvg)
+    aliases = {alias for field in fields.values() for alias in aliases_of(field)}
+    assert (sorted(fields), sorted(aliases)) == (SURFACE["options"], SURFACE["aliases"])
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_the_files_of_a_resnet18_run(run, tmp_path):
     assert {str(file.relative_to(path)) for file in path.rglob("*.*")} == {
         *("config.json", "metrics.json", "timing.json", "data/summary.h5", "data/detail.h5"),
         *(f"checkpoints/round_00{t}.pt" for t in (0, 2, 3)),
-        "FedAvg_a.b_seed7_terminal.pt",
+        *(f"FedAvg_a.b_seed7_{kind}.pt" for kind in ("terminal", "deployment")),
     }
 
     stock, state = torchvision.models.resnet18(num_classes=10), weights(path)
@@ -135,6 +135,15 @@ def test_an_unfinished_run_needs_resume_and_a_strangers_folder_is_left_alone(opt
         fedbench.run(**options, resume=True)
 
 
-def test_a_runs_config_gives_that_run_again(run):
+def test_a_runs_config_gives_that_run_again(run, tmp_path):
     first = run(algorithm="FedROD", momentum=0.5, seed=3)
     assert_same_run(fedbench.run(first.path / "config.json", goal="again").path, first.path)
+    (tmp_path / "edited.json").write_text(json.dumps(read_json(first.path) | {"global_rounds": 9}))
+    with pytest.raises(InputError, match=r"rounds must be global_rounds \+ 1"):
+        fedbench.run(tmp_path / "edited.json")
+
+
+def test_another_class_of_the_same_name_cannot_resume_a_run(options):
+    fedbench.run(**options, algorithm="FedROD")
+    with pytest.raises(InputError, match="has algorithm_class"):
+        fedbench.run(**options, algorithm="tests.namesake:FedROD", resume=True)

@@ -1,0 +1,61 @@
+"""The 140 published commands, and the presets that stand for them."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from fedbench import InputError
+from fedbench.data.settings import find_setting
+from fedbench.flags import parse_flags
+from fedbench.job import Job
+from fedbench.storage.run_folder import RunFolder
+from tests.support import ROOT, read_json
+
+LINES = (ROOT / "tests" / "golden" / "benchmark-commands.txt").read_text().splitlines()[1:]
+#: A preset leaves these to the data, the machine and the user.
+NOT_PRESET = {"num_classes", "num_clients", "img_size", "device", "device_id", "preset"}
+
+
+def job_of(line):
+    pairs, warnings = parse_flags(line.split()), []
+    setting = find_setting(dict(pairs)["dataset"])
+    return Job.of(pairs, warnings.append, setting), setting, warnings
+
+
+def test_all_140_lines_are_accepted_without_a_warning():
+    jobs = [job_of(line) for line in LINES]
+    assert not any(warnings for *_, warnings in jobs)
+    assert set(Counter(setting.name for _, setting, _ in jobs).values()) == {28}
+    assert len({job.method for job, *_ in jobs}) == 22
+
+
+def test_the_published_preset_gives_each_line():
+    for line in LINES:
+        published, setting, _ = job_of(line)
+        expected = published.values()
+        short = f"--algorithm {published.run.algorithm} --dataset {published.run.dataset}"
+        if checkpoint := published.run.backbone_ckpt:
+            source = checkpoint.name.partition("_")[0]
+            folder = RunFolder(Path("results").absolute(), setting.name, 1, f"{source}_261015")
+            assert checkpoint == folder.terminal
+            expected |= {"backbone_ckpt": None, "backbone": source}
+            short += "" if source == "FedAvg" else f" --backbone {source}"
+        found = job_of(f"{short} --preset published")[0].values()
+        differences = {k: (found[k], v) for k, v in expected.items() if found[k] != v}
+        assert differences.keys() <= NOT_PRESET, line
+
+
+def test_equal_epochs_changes_the_epochs_alone():
+    for line in LINES:
+        job = job_of(line)[0]
+        short = f"--algorithm {job.run.algorithm} --dataset {job.run.dataset} --preset"
+        published, equal = (job_of(f"{short} {p}")[0].values() for p in ("published", "equal-epochs"))
+        assert equal == published | {"local_epochs": 5, "preset": "equal-epochs"}
+
+
+def test_a_run_takes_a_preset_and_flags_override_it(run):
+    config = read_json(run(algorithm="FedLC", preset="published", local_epochs=2, rounds=1).path)
+    assert (config["tau"], config["local_epochs"], config["model"]) == (6, 2, "small-cnn")
+    with pytest.raises(InputError, match="Did you mean equal-epochs"):
+        run(preset="equal_epochs")
