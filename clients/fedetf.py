@@ -9,6 +9,7 @@ BatchNorm stays in training mode throughout, so each client ends with a backbone
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, normalize
 
@@ -55,47 +56,46 @@ class FedETFClient(BackboneClient):
     options: FedETFOptions
 
     @private
-    def personalised(self) -> nn.Module:
+    def personalised(self) -> nn.ModuleDict:
         """The backbone and the head, as the last phase leaves them."""
-        return self.shared
+        c, d = self.model.head.weight.shape
+        shapes = {"projection": (c, d), "bias": (c,), "scale": (), "frame": (c, c)}
+        head = {name: self.tensor(torch.zeros(shape)) for name, shape in shapes.items()}
+        return nn.ModuleDict({"base": self.model.base, "head": nn.ParameterDict(head)})
 
     def trainable(self) -> Iterable[Tensor]:
         """Leave the frame out."""
         return [p for p in self.shared.parameters() if p is not self.head["frame"]]
 
-    def logits(self, x: Tensor) -> Tensor:
-        """Return z."""
-        return ProjectedFrame(**self.head)(self.model.base(x))
-
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the balanced softmax loss."""
-        return cross_entropy(self.logits(x) + self.counts.clamp_min(1).log(), y)
+        z = ProjectedFrame(**self.head)(self.model.base(x))
+        return cross_entropy(z + self.counts.clamp_min(1).log(), y)
+
+    def head_loss(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the plain cross-entropy over a frozen backbone."""
+        with torch.no_grad():
+            features = self.model.base(x)
+        return cross_entropy(ProjectedFrame(**self.head)(features), y)
 
     def on_personalise(self, download: Bundle) -> Bundle:
         """Fine-tune the last global model, and keep it."""
         self.receive(download)
-        self.shared, options, head = self.personalised, self.options, self.head
         self.local_update(download)
-        for _ in range(options.etf_personalization_rounds):
+        o, projection = self.options, [self.head["projection"], self.head["bias"]]
+        for _ in range(o.etf_personalization_rounds):
             for optimizer in (
-                SGD([head["frame"]], options.etf_proto_lr),
-                SGD(
-                    [head["projection"], head["bias"]],
-                    options.etf_proj_lr,
-                    momentum=0.9,
-                    decay=5e-4,
-                ),
+                SGD([self.head["frame"]], o.etf_proto_lr),
+                SGD(projection, o.etf_proj_lr, momentum=0.9, decay=5e-4),
             ):
-                self.train(
-                    lambda x, y: cross_entropy(self.logits(x), y),
-                    optimizer,
-                    options.etf_personalization_inner_steps,
-                )
+                self.train(self.head_loss, optimizer, o.etf_personalization_inner_steps)
+        # The private backbone is the one just trained, so only the head needs copying.
+        self.personalised["head"].load_state_dict(self.head.state_dict())
         return Bundle()
 
     def predictor(self, download: Bundle) -> Heads:
-        """Use the same model on both test sets, without the offset."""
+        """Use the global model as long as one is sent, and never the offset."""
+        if "model" not in download:
+            return Heads(ProjectedFrame(**dict(self.personalised["head"].named_parameters())))
         self.receive(download)
-        if download.scalars["personalised"]:
-            self.shared = self.personalised
         return Heads(ProjectedFrame(**self.head))

@@ -44,6 +44,10 @@ class FedETF(FixedFrame):
         """End with every client, sampled or not."""
         return [*super().plan(), Exchange("personalise", self.options.rounds - 1, "all")]
 
+    def download(self, exchange: Exchange, client_id: int) -> Bundle:
+        """Send nothing to clients that have their own models."""
+        return Bundle() if self.state.scalars["personalised"] else self.state
+
     def after_personalise(self, replies: Sequence[Reply]) -> None:
         """Nothing comes back: from now on, clients predict with their own models."""
         self.state.scalars["personalised"] = True
