@@ -19,12 +19,13 @@ from typing import Literal
 
 import torch
 from pydantic import field_validator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedbench.clients.fedavg import FedAvgClient
 from fedbench.clients.options import ClientOptions, default
 from fedbench.config import option
+from fedbench.errors import InputError
 from fedbench.messages import Bundle
 from fedbench.training.adam import Adam
 from fedbench.training.statistics import class_means
@@ -65,6 +66,16 @@ class FedFAOptions(ClientOptions):
             raise ValueError("FedFA's rate does not decay")
         return value
 
+    def shortest_batch(self, model: nn.Module) -> int:
+        """Refuse the batch size at which a lone last sample cannot take one from its neighbour."""
+        shortest = super().shortest_batch(model)
+        if self.batch_size == shortest == 2 and not self.drop_last:
+            raise InputError(
+                "--batch_size 2: FedFA drops no sample, so an odd number of them leaves a batch of "
+                "one, on which BatchNorm cannot train; use 3 or more"
+            )
+        return shortest
+
 
 class FedFAClient(FedAvgClient):
     """Both losses use the received anchors for the whole round."""
@@ -72,7 +83,7 @@ class FedFAClient(FedAvgClient):
     options: FedFAOptions
 
     def batches(self, purpose: str = "shuffle") -> Sequence[Tensor]:
-        """Avoid a batch of one, on which BatchNorm cannot train."""
+        """Keep every sample, unless it is the only one and BatchNorm cannot train on it."""
         if self.options.drop_last:
             return super().batches(purpose)
         sizes = batch_sizes(len(self.data.train), self.options.batch_size)
