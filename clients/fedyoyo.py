@@ -94,15 +94,14 @@ class FedYoYoClient(FedAvgClient):
     def views(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weak and the strong view. Each draw serves the whole batch."""
         draws, given = self.generator("views"), self.data.train.normalisation
-        weak, strong = CropAndFlip.draw(x, draws), CropAndFlip.draw(x, draws)
         if self.options.asd_aug == "minimal":
             from torchvision.transforms import RandomErasing  # a second to import
 
-            return weak(x), RandomErasing(p=0.5, scale=(0.02, 0.33))(strong(x))
-        return (
-            on_bytes(x, given, weak, Operation.draw_rotation(15, draws)),
-            on_bytes(x, given, strong, Operation.draw(x, draws), Cutout.draw(x, draws)),
-        )
+            weak, strong = (CropAndFlip.draw(x, draws)(x) for _ in range(2))
+            return weak, RandomErasing(p=0.5, scale=(0.02, 0.33))(strong)
+        mild = CropAndFlip.draw(x, draws), Operation.draw_rotation(15, draws)
+        harsh = CropAndFlip.draw(x, draws), Operation.draw(x, draws), Cutout.draw(x, draws)
+        return on_bytes(x, given, *mild), on_bytes(x, given, *harsh)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L. Both views are one batch, so BatchNorm pools them."""

@@ -1,7 +1,8 @@
 """Augmentations that treat a whole batch [n, channel, H, W] alike.
 
-Each is a frozen draw, applied by calling it. The published sizes (4 pixels of padding, a cutout of
-16, shifts to 32) would leave nothing of an image under 32 pixels, so there they shrink with it.
+Each is a frozen draw, applied by calling it. From equal generators, the draws are those of
+torchvision's transforms. The published sizes (4 pixels of padding, a cutout of 16, shifts to 32)
+would leave nothing of an image under 32 pixels, so there they shrink with it.
 """
 
 import math
@@ -47,7 +48,7 @@ class CropAndFlip:
     def draw(cls, x: Tensor, generator: Generator) -> Self:
         """Draw the offsets and the flip uniformly."""
         top, left = (_below(2 * _scaled(4, x) + 1, generator) for _ in range(2))
-        return cls(top, left, bool(_below(2, generator)))
+        return cls(top, left, bool(torch.rand((), generator=generator) < 0.5))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply the draw."""
@@ -89,15 +90,18 @@ class Operation:
         """Draw the operation, one of 31 magnitudes and a sign, all uniformly."""
         name = list(_RANGES)[_below(len(_RANGES), generator)]
         weakest, strongest = _RANGES[name]
+        if weakest == strongest:
+            return cls(name, 0)
         if name.startswith("Translate"):
             strongest = _scaled(32, x)
-        magnitude = weakest + (strongest - weakest) * _below(_BINS, generator) / (_BINS - 1)
+        magnitude = float(torch.linspace(weakest, strongest, _BINS)[_below(_BINS, generator)])
         return cls(name, -magnitude if weakest == 0 and _below(2, generator) else magnitude)
 
     @classmethod
     def draw_rotation(cls, degrees: float, generator: Generator) -> Self:
         """Draw a rotation by up to `degrees` either way."""
-        return cls("Rotate", degrees * (2 * float(torch.rand((), generator=generator)) - 1))
+        angle = torch.empty(()).uniform_(-degrees, degrees, generator=generator)
+        return cls("Rotate", float(angle))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply the draw. Geometric operations take the nearest pixel, and fill with black."""
