@@ -6,7 +6,7 @@ The backbone trains under the LDA of the global Gaussians. The client's own Gaus
 β · local + (1 − β) · global, with the β that a short L-BFGS search finds on two folds.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -36,6 +36,18 @@ class Gaussians(NamedTuple):
 
     means: Tensor
     covariance: Tensor
+
+
+def folds_of(y: Tensor, seed: int) -> list[Tensor]:
+    """Return two stratified folds of the rows whose class has two or more; none without any."""
+    from sklearn.model_selection import StratifiedKFold  # a second to import
+
+    kept = (y.bincount()[y] >= 2).nonzero()[:, 0]
+    if not len(kept):
+        return []
+    labels = y[kept].numpy()
+    splits = StratifiedKFold(2, shuffle=True, random_state=seed).split(labels, labels)
+    return [kept[held] for _, held in splits]
 
 
 @dataclass(frozen=True)
@@ -74,24 +86,28 @@ class Adaptation:
         weights = beta.clamp(0, 1).expand(2)
         return Gaussians(*map(torch.lerp, self.shared, local, weights))
 
+    def objective(
+        self, z: Tensor, y: Tensor, folds: Sequence[Tensor]
+    ) -> Callable[..., tuple[Tensor, Tensor]]:
+        """Return β ↦ (J, ∇J): the loss on each fold of the head from the other, summed."""
+        pairs = [(self.estimate(z[a], y[a]), z[b], y[b]) for a, b in (folds, folds[::-1])]
+
+        @cache  # L-BFGS asks again for each point that it accepts.
+        @torch.enable_grad()
+        def at(*point: float) -> tuple[Tensor, Tensor]:
+            beta = z.new_tensor(point, requires_grad=True)
+            j = torch.stack(
+                [cross_entropy(self.lda(self.mix(beta, local))(f), c) for local, f, c in pairs]
+            ).sum()
+            return j.detach(), torch.autograd.grad(j, beta)[0]
+
+        return at
+
     def search(self, z: Tensor, y: Tensor, seed: int, size: int) -> Tensor:
         """Return β [size]. It is where this very search stops, which need not be the minimum."""
-        from sklearn.model_selection import StratifiedKFold  # a second to import
-
-        kept = y.bincount()[y] >= 2
-        if not kept.any():
+        if not (folds := folds_of(y, seed)):
             return z.new_zeros(size)
-        z, y = z[kept], y[kept]
-        splits = StratifiedKFold(2, shuffle=True, random_state=seed).split(y.numpy(), y.numpy())
-        folds = [(self.estimate(z[rest], y[rest]), z[held], y[held]) for rest, held in splits]
-
-        @cache
-        @torch.enable_grad()
-        def objective(*at: float) -> tuple[Tensor, Tensor]:
-            b = z.new_tensor(at, requires_grad=True)
-            losses = [cross_entropy(self.lda(self.mix(b, local))(f), c) for local, f, c in folds]
-            j = torch.stack(losses).sum()
-            return j.detach(), torch.autograd.grad(j, b)[0]
+        objective = self.objective(z, y, folds)
 
         def evaluate() -> float:
             j, gradient = objective(*beta.tolist())
@@ -143,7 +159,9 @@ class pFedFDAClient(FedAvgClient):  # noqa: N801
 
     def batches(self, purpose: str = "shuffle") -> Sequence[Tensor]:
         """Give a client smaller than a batch one short batch."""
-        return super().batches(purpose) or [self.shuffled(purpose)]
+        if len(self.data.train) < self.options.batch_size:
+            return [self.shuffled(purpose)]
+        return super().batches(purpose)
 
     def trainable(self) -> Iterable[Tensor]:
         """The head is computed, never trained."""
