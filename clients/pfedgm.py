@@ -88,7 +88,8 @@ class Fusion:
         self, z: Tensor, y: Tensor, shared: Sequence[Tensor], options: pFedGMOptions
     ) -> None:
         self.z, self.y, self.options = z, y, options
-        self.means, self.bias, self.log_precisions = shared
+        self.means, self.bias, a = shared
+        self.log_precisions = a if options.pfedgm_cov_mode == "grad" else torch.zeros_like(a)
         counts, own = class_means(z, y, len(self.means))
         has, rule = counts[:, None] > 0, options.pfedgm_absent_proto
         self.prototypes = torch.where(has, own, self.means)
