@@ -80,7 +80,10 @@ def test_whole_rounds_equal_a_plain_transcription(tmp_path, o):
     shards, server, consensus = [images(y, k) for k, y in enumerate(labels)], cnn(), {}
     options = {"local_epochs": 2, "batch_size": 6, "local_learning_rate": 0.02, "momentum": 0.9}
     sites = fast_sites(FedGRC, server, shards, tmp_path, **options, **options_in(o, FedGRC.client))
-    strategy, models = FedGRC(server, 3, **options_in(o, FedGRC)), [copy.deepcopy(server) for _ in shards]
+    strategy, models = (
+        FedGRC(server, 3, **options_in(o, FedGRC)),
+        [copy.deepcopy(server) for _ in shards],
+    )
     optimizers = [torch.optim.SGD(model.parameters(), 0.02, 0.9) for model in models]
     for t, chosen in enumerate([(0, 2), (0, 1), (1, 2), (0, 1)]):
         exchange(strategy, [sites[k] for k in chosen], step=t)
@@ -139,7 +142,11 @@ def test_the_consensus_by_hand(second, eta, expected):
 def test_a_zero_feature_and_an_invalid_class_leave_the_gradient_finite(tmp_path):
     site, download = bare_site(FedGRC, np.eye(3), [4, 4, 4], tmp_path)
     valid = np.array([True, True, False])
-    download["consensus"] = {"directions": np.diag(valid * 1.0), "radii": valid * 2.0, "valid": valid}
+    download["consensus"] = {
+        "directions": np.diag(valid * 1.0),
+        "radii": valid * 2.0,
+        "valid": valid,
+    }
     h = leaf([[0, 0, 0], [0, 0, 0], [1, 2, 3]])
     site.loss(download)[1](h, torch.tensor([0, 2, 2])).backward()
     assert h.grad.isfinite().all()

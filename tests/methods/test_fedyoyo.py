@@ -202,7 +202,9 @@ def plain_round(model, optimizer, shard, estimate, kind, r, k):
             optimizer.step()
     assert teachers or len(y) < 6
     with torch.no_grad():
-        return plain_counts(model.eval(), (u.double() / 255 - 0.5) / 0.5, y, 6, stream("counts", r, k))
+        return plain_counts(
+            model.eval(), (u.double() / 255 - 0.5) / 0.5, y, 6, stream("counts", r, k)
+        )
 
 
 @pytest.mark.parametrize("kind", ["trivial", "minimal"])
@@ -222,7 +224,7 @@ def test_whole_rounds_equal_a_plain_transcription(tmp_path, kind):
             e = plain_round(models[k], optimizers[k], shards[k], estimate, kind, r, k)
             np.testing.assert_allclose(upload["counts"]["effective"], e, rtol=1e-7)
             total += e
-        assert total.max() < 1000  # Neither of the server's guards applies.
+        assert (total < (1000 * estimate if r else 1e4)).all()  # Neither guard applies.
         estimate = 0.9 * estimate + 0.1 * total if r else total
         average_into(server, [models[k] for k in chosen], [len(shards[k]) for k in chosen])
         assert_close(strategy.state["model"], server)

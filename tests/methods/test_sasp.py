@@ -82,7 +82,10 @@ def x():
 
 def test_the_worked_example(tmp_path):
     clients = [
-        (np.array([(1, 2, 0, 1), (3, 2, 1, 1), (2, 5, 2, 0), (0, 1, 3, 4)]), np.array([0, 0, 0, 1])),
+        (
+            np.array([(1, 2, 0, 1), (3, 2, 1, 1), (2, 5, 2, 0), (0, 1, 3, 4)]),
+            np.array([0, 0, 0, 1]),
+        ),
         (np.array([(1, 0, 4, 2), (2, 2, 5, 3)]), np.array([1, 1])),
     ]
     x, widths = np.array([[1.0, 2, 2, 2]]), [1, 1, 2]
