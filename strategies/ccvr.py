@@ -44,13 +44,20 @@ def logistic_regression(virtual: Array) -> tuple[Array, Array]:
     from sklearn.linear_model import LogisticRegression  # a second to import
 
     num_classes, per_class, d = virtual.shape
-    # For two classes scikit-learn fits w₁ − w₀, on which that penalty weighs half as much.
-    fitted = LogisticRegression(C=2.0 if num_classes == 2 else 1.0, max_iter=1000)
-    fitted.fit(virtual.reshape(-1, d), np.arange(num_classes).repeat(per_class))
+    x, y = virtual.reshape(-1, d), np.arange(num_classes).repeat(per_class)
+    # The reference's scikit-learn holds the summed gradient to 1e-4. Later ones hold the mean to
+    # `tol`, and at their default stop early enough to change 2% of the predictions.
+    # For two classes it fits w₁ − w₀, on which the penalty weighs half as much.
+    fitted = LogisticRegression(
+        C=2.0 if num_classes == 2 else 1.0, tol=1e-4 / len(x), max_iter=1000
+    )
+    centre = x.mean(0)  # The bias absorbs it, and L-BFGS needs a third of the steps.
+    fitted.fit(x - centre, y)
+    weight, bias = fitted.coef_, fitted.intercept_ - fitted.coef_ @ centre
     if num_classes == 2:
         halves = np.array([-0.5, 0.5])
-        return halves[:, None] * fitted.coef_, halves * fitted.intercept_
-    return fitted.coef_, fitted.intercept_
+        return halves[:, None] * weight, halves * bias
+    return weight, bias
 
 
 class CCVROptions(HeadOptions):
