@@ -81,8 +81,7 @@ class BayesianGate(Head):
     def mix(self, z: Tensor, generic: Tensor, personal: Tensor) -> Tensor:
         """Return the scores of a stream, from its features and both heads' logits."""
         lam, votes = self.evidence(z, entropy(generic), entropy(personal))
-        a, b = self.priors(votes)[torch.arange(len(z)) // self.batch_size].T
-        w = self.global_weights(lam, a, b)[:, None]
+        w = self.global_weights(lam, self.priors(votes))[:, None]
         return w * generic.log_softmax(1) + (1 - w) * personal.log_softmax(1)
 
     def evidence(self, z: Tensor, h_g: Tensor, h_l: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,11 +111,11 @@ class BayesianGate(Head):
             path.append((1 + a * shrink, 1 + b * shrink) if a + b > most else (a, b))
         return torch.tensor(path, dtype=torch.float64)
 
-    @staticmethod
-    def global_weights(lam: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    def global_weights(self, lam: Tensor, priors: Tensor) -> Tensor:
         """Return w [n], by the trapezoid rule on 100 points."""
         m = torch.linspace(0.01, 0.99, 100, dtype=torch.float64)
-        density = Beta(a[:, None], b[:, None]).log_prob(m).exp()  # type: ignore[no-untyped-call]
+        densities = Beta(priors[:, :1], priors[:, 1:]).log_prob(m).exp()  # type: ignore[no-untyped-call]
+        density = densities[torch.arange(len(lam)) // self.batch_size]
         return torch.trapezoid(density * m / (m + (1 - m) * lam[:, None]), m)
 
 
@@ -156,13 +155,11 @@ class BTFLClient(FedAvgClient):
 
     def local_update(self, download: Bundle) -> Bundle:
         """The personal side uses batch statistics, and leaves the running ones as they came."""
-        options, head = self.options, self.personal
+        o, head, frozen = self.options, self.personal, torch.no_grad()(self.model.base.__call__)
         self.train(
-            lambda x, y: cross_entropy(head(self.model.base(x)), y),
-            SGD(
-                head.parameters(), options.btfl_personal_lr, options.momentum, options.weight_decay
-            ),
-            options.btfl_personal_epochs,
+            lambda x, y: cross_entropy(head(frozen(x)), y),
+            SGD(head.parameters(), o.btfl_personal_lr, o.momentum, o.weight_decay),
+            o.btfl_personal_epochs,
             purpose="head",
         )
         self.describe()
