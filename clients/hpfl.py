@@ -43,6 +43,16 @@ def _distances(x: Tensor, y: Tensor) -> Tensor:
     return torch.addmm(lengths, x, y.T, alpha=-2).clamp_min_(0).flatten()
 
 
+def _pair_distances(y: Tensor, tile: int) -> Tensor:
+    """Return the upper triangle alone: half the products, and no array [m, m]."""
+    strips = []
+    for start in range(0, len(y), tile):
+        rows, later = y[start : start + tile], y[start + tile :]
+        i, j = torch.triu_indices(len(rows), len(rows), 1)
+        strips += [_distances(rows, rows)[i * len(rows) + j], _distances(rows, later)]
+    return torch.cat(strips)
+
+
 def _kernel_sum(distances: Tensor, h: Tensor, tile: int) -> Tensor:
     """Return Σ K. With t = exp(−‖x − y‖² / 4h), K = t + t² + t⁴ + t⁸ + t¹⁶."""
     total = distances.new_zeros(())
@@ -59,7 +69,7 @@ def mmd(queries: Sequence[Tensor], marker: Tensor, tile: int) -> Tensor:
     # Moving the origin changes no distance, and makes equal rows cancel exactly.
     origin, m = marker[0].double(), len(marker)
     y = marker - origin
-    within = _distances(y, y)[torch.ones(m, m, dtype=torch.bool).triu(1).flatten()]
+    within = _pair_distances(y, tile)
     values, within_sum = [], within.sum()
     for query in queries:
         x, n = query - origin, len(query)
