@@ -148,17 +148,13 @@ class PlainClient:
         learned = [tensor(np.zeros(shape)).requires_grad_() for shape in ((4, 6), 4, 6, 6)]
         m, delta, g, h = learned
         held = [c for c in range(4) if c not in self.v and self.rule == "exclude"]
+        centres = torch.stack([self.v.get(c, mu[c]) for c in range(4)])
+        pays = tensor([c in self.v or self.rule == "global" for c in range(4)])
 
         def score(z):
-            columns = []
-            for c in range(4):
-                column = (
-                    b[c] + delta[c] - (g.exp() * a[c].exp() * (z - mu[c] - m[c]) ** 2).sum(1) / 2
-                )
-                if c in self.v or self.rule == "global":
-                    column = column - (h.exp() * (z - self.v.get(c, mu[c])) ** 2).sum(1) / 6
-                columns.append(column)
-            return torch.stack(columns, dim=1)
+            gaussian = (g.exp() * a.exp() * (z[:, None] - mu - m) ** 2).sum(2)
+            prototype = (h.exp() * (z[:, None] - centres) ** 2).sum(2)
+            return -gaussian / 2 - pays / 6 * prototype + b + delta
 
         sgd = torch.optim.SGD(learned, 0.05, 0.5, weight_decay=5e-4)
         for batch in (batch for order in orders for batch in order.split(4)):
