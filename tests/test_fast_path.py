@@ -1,6 +1,7 @@
 """The fast path against stock PyTorch, in float64: training in float32 amplifies rounding."""
 
 import copy
+import shutil
 from itertools import product
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch.nn.functional import cross_entropy
 from fedbench import ClientData, Model, Samples
 from fedbench.clients import FedAvgClient
 from fedbench.models.architectures import build_model
-from fedbench.models.fast import conv
+from fedbench.models.fast import compiler, conv, matmul, native
 from fedbench.models.fast.folding import fold
 from fedbench.models.fast.rewrite import accelerate, dead_counts, full_state
+from fedbench.runtime.process import repeatable
 from fedbench.training import workspace
 from fedbench.training.sgd import SGD
 from fedbench.training.tensors import weights_of
@@ -32,10 +34,19 @@ def assert_near(actual, expected, tolerance=1e-9):
         assert (actual[name] - tensor).abs().max() <= tolerance * tensor.abs().max(), name
 
 
-@pytest.fixture(params=["products", "as on a GPU"])
+@pytest.fixture(params=["native", "products", "as on a GPU"])
 def form(request, monkeypatch):
-    if request.param != "products":
+    if request.param == "native":
+        if not shutil.which("cc"):
+            pytest.skip("no C compiler")
+        assert native.library(torch.float32)
+        assert native.library(torch.float64)
+    else:
+        monkeypatch.setattr(native, "library", lambda _: None)
+    if request.param == "as on a GPU":
         monkeypatch.setattr(conv, "SMALL_MAP", 0)
+    with repeatable(threads=1):
+        yield request.param
 
 
 @pytest.mark.parametrize(("side", "steps"), [(32, 3), (64, 1)])
@@ -87,14 +98,15 @@ def test_the_dead_taps_of_resnet18():
 def test_every_small_geometry_gives_the_stock_outputs_and_gradients(form, dtype, tolerance):
     """float32 is here because only it goes through oneDNN."""
     torch.manual_seed(0)
+    channels = 64 if form == "native" else 3
     sizes, kernels = [(1, 1), (2, 2), (1, 4), (3, 2), (5, 4)], [1, 2, 3, (5, 1)]
     for size, kernel, stride, padding in product(sizes, kernels, [1, 2, (3, 1)], [0, 1, 2]):
-        stock = nn.Conv2d(3, 4, kernel, stride, padding, dtype=dtype)
+        stock = nn.Conv2d(channels, 4, kernel, stride, padding, dtype=dtype)
         taps = conv.taps_of(stock, size)
         if min(taps.rows.outputs, taps.columns.outputs) < 1:
             continue
         fast = conv.LiveConv2d(copy.deepcopy(stock), taps)
-        x = torch.randn(2, 3, *size, dtype=dtype, requires_grad=True)
+        x = torch.randn(2, channels, *size, dtype=dtype, requires_grad=True)
         results = []
         for layer in (stock, fast):
             output = layer(x).relu_()
@@ -102,6 +114,36 @@ def test_every_small_geometry_gives_the_stock_outputs_and_gradients(form, dtype,
             results.append([output, *grads])
         results[0][2] = results[0][2][taps.window]
         torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+@pytest.mark.parametrize("samples", [1, 3, 4, 7, 45])
+@pytest.mark.parametrize(("inputs", "outputs", "side"), [(64, 4, 8), (128, 76, 5), (192, 52, 2)])
+def test_the_native_kernels_across_their_tiles_and_blocks(form, samples, inputs, outputs, side):
+    torch.manual_seed(0)
+    stock = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False, dtype=torch.float64)
+    x = torch.randn(samples, inputs, side, side, dtype=torch.float64, requires_grad=True)
+    ours = native.convolve(x, stock.weight, conv.taps_of(stock, (side, side)))
+    results = [
+        [y, *torch.autograd.grad(y.sin().sum(), (x, stock.weight))] for y in (ours, stock(x))
+    ]
+    torch.testing.assert_close(*results, rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("form", ["native"], indirect=True)
+def test_compiled_code_is_kept_and_a_machine_without_a_compiler_goes_on(form, tmp_path, monkeypatch):
+    source = "int answer(void) { return 42; }"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert compiler.load(source).answer() == 42
+    (kept,) = compiler.cache_folder().iterdir()
+    written = kept.stat().st_ino
+    assert compiler.load(source).answer() == 42
+    assert kept.stat().st_ino == written
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    assert compiler.load(source).answer() == 42
+    assert compiler.load("not C") is None
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert compiler.load(source) is None
 
 
 class Awkward(nn.Module):
@@ -165,7 +207,7 @@ def test_a_shared_backbone_sees_each_sample_once_an_evaluation(run, monkeypatch,
 def test_the_switch_changes_only_rounding(run, monkeypatch):
     fast = run(rounds=1)
     monkeypatch.delattr(workspace, "fold")
-    monkeypatch.delattr(conv, "convolve")
+    monkeypatch.delattr(matmul, "convolve")
     plain = run(rounds=1, fast_path=False)
     torch.testing.assert_close(weights(fast.path), weights(plain.path), rtol=1e-3, atol=1e-4)
     assert fast.metrics == pytest.approx(plain.metrics, abs=0.02)

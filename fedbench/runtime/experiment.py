@@ -15,6 +15,7 @@ from fedbench.data.settings import find_setting, settings
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.job import Job, Pairs, all_fields
 from fedbench.models.architectures import build_model
+from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
 from fedbench.registry import builtin_methods
@@ -223,4 +224,5 @@ def environment(gpu: str) -> dict[str, str]:
         "python_version": platform.python_version(),
         **{f"{name}_version": version(name) for name in ("torch", "torchvision", "numpy", "flwr")},
         "device_name": gpu or f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "cpu_kernels": "native" if not gpu and native.library() else "PyTorch's",
     }

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from fedbench.errors import InputError, RunError
 from fedbench.files import expand, write_json
+from fedbench.models.fast.compiler import cache_folder
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.keeper import is_running
@@ -53,9 +54,11 @@ def run_on_flower(experiment: Experiment, allocation: Allocation, console: Conso
     options = job.values() | {"device": allocation.device}
     if job.run.dataset.startswith("~"):  # The server has another HOME.
         options["dataset"] = str(expand(job.run.dataset))
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)}
+    variables["XDG_CACHE_HOME"] = str(cache_folder().parent)
     follower = _Follower(console)
     try:
-        with SuperLink({"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)}) as link:
+        with SuperLink(variables) as link:
             app = link.home / "app"
             files = {"config": link.home / "options.json", "events": link.home / "events.jsonl"}
             write_json(files["config"], options)

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedbench.models.fast.matmul import convolve
+from fedbench.models.fast import matmul, native
 from fedbench.models.fast.taps import Axis, Taps
 
-#: Outputs with at most this many positions are faster as a matrix product than as a convolution.
+#: Up to this many output positions, a matrix product is faster than the stock convolution.
 SMALL_MAP = 16
+#: And up to this many, the native kernels are.
+NATIVE_MAP = 64
 
 
 def taps_of(conv: nn.Conv2d, size: tuple[int, int]) -> Taps:
@@ -21,9 +23,10 @@ def taps_of(conv: nn.Conv2d, size: tuple[int, int]) -> Taps:
     return Taps(rows, columns)
 
 
-def is_small(taps: Taps) -> bool:
-    """Whether a CPU should compute this convolution as a matrix product."""
-    return taps.rows.outputs * taps.columns.outputs <= SMALL_MAP
+def gains(conv: nn.Conv2d, taps: Taps) -> bool:
+    """Whether a `LiveConv2d` can be faster than `conv`."""
+    largest = NATIVE_MAP if native.fits(conv.weight) else SMALL_MAP
+    return taps.has_dead or taps.positions <= largest
 
 
 class LiveConv2d(nn.Module):
@@ -38,7 +41,6 @@ class LiveConv2d(nn.Module):
     def __init__(self, conv: nn.Conv2d, taps: Taps, *, crop: bool = True) -> None:
         super().__init__()
         self.taps = taps
-        self._small = is_small(taps)
         kernel = conv.weight.detach().cpu()
         self._whole = taps.has_dead and not crop
         held = (kernel[taps.window] if crop else kernel).clone(memory_format=torch.channels_last)
@@ -68,11 +70,15 @@ class LiveConv2d(nn.Module):
         weight = self.weight if self.dead is None else _with_zero_gradient(self.weight, self.dead)
         if self._whole:
             weight = weight[self.taps.window].clone(memory_format=torch.channels_last)
-        # A GPU keeps its own convolution: the products have not been measured on one.
-        if not (self._small and x.is_cpu):
-            padded = functional.pad(x, (*columns.live_padding, *rows.live_padding))
-            return functional.conv2d(padded, weight, self.bias, (rows.stride, columns.stride))
-        output = convolve(x, weight, self.taps)
+        if self.taps.positions <= NATIVE_MAP and native.serves(x, weight):
+            output = native.convolve(x, weight, self.taps)
+        elif self.taps.positions <= SMALL_MAP and x.is_cpu:
+            output = matmul.convolve(x, weight, self.taps)
+        else:  # A GPU keeps its own convolution: the products have not been measured on one.
+            padding = rows.padding, columns.padding
+            if self.taps.has_dead:
+                x, padding = functional.pad(x, (*columns.live_padding, *rows.live_padding)), (0, 0)
+            return functional.conv2d(x, weight, self.bias, (rows.stride, columns.stride), padding)
         return output if self.bias is None else output.add_(self.bias[:, None, None])
 
 

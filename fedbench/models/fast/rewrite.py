@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fedbench.models.fast.conv import LiveConv2d, is_small, taps_of
+from fedbench.models.fast.conv import LiveConv2d, gains, taps_of
 from fedbench.models.model import Model
 
 
@@ -25,7 +25,7 @@ def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True)
         conv.weight.data = conv.weight.data.clone(memory_format=torch.channels_last)
         if _is_plain(conv) and len(sizes) == 1 and uses[id(conv.weight)] == 1:
             taps = taps_of(conv, sizes.pop())
-            if taps.has_dead or is_small(taps):
+            if gains(conv, taps):
                 fast.set_submodule(name, LiveConv2d(conv, taps, crop=crop))
     return fast
 

@@ -48,7 +48,12 @@ class Taps:
     rows: Axis
     columns: Axis
 
-    @property
+    @cached_property
+    def positions(self) -> int:
+        """The size of the output map."""
+        return self.rows.outputs * self.columns.outputs
+
+    @cached_property
     def has_dead(self) -> bool:
         """Whether the kernel can be cut down."""
         return any(len(axis.live) < axis.kernel for axis in (self.rows, self.columns))
