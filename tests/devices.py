@@ -30,7 +30,11 @@ class pretend_accelerator(TorchDispatchMode):  # noqa: N801
         if op is aten._local_scalar_dense.default:
             return torch.ones((), dtype=args[0].dtype).item()
         if op is aten.copy_.default:
-            return args[0] if args[0].is_meta else args[0].copy_(self._read(args[0].shape, args[0].dtype))
+            return (
+                args[0]
+                if args[0].is_meta
+                else args[0].copy_(self._read(args[0].shape, args[0].dtype))
+            )
         if any(tensor.is_cpu and tensor.ndim for tensor in tensors):
             raise RuntimeError(f"{op} mixes tensors on the accelerator and on the CPU")
         return False if op is aten.equal.default else op(*args, **kwargs)

@@ -47,13 +47,18 @@ def test_every_head_fits_on_every_shared_backbone(run, small, trainer):
     for head in HEADS:
         fitted = run(algorithm=head, backbone=trainer, **small)
         assert fitted.path.name == f"{trainer}_{head}_g"
-        torch.testing.assert_close(backbone_of(fitted.path), backbone_of(trained.path), rtol=0, atol=0)
+        torch.testing.assert_close(
+            backbone_of(fitted.path), backbone_of(trained.path), rtol=0, atol=0
+        )
         assert np.isfinite(fitted.metrics["train_loss"])
         assert ("reconstruction" in fitted.caveat) == (head == "SASP" or trainer == "FedGRC")
 
 
 def test_sasp_on_fedgrcs_backbone_is_fedgrc(run, small):
-    whole, head = run(algorithm="FedGRC", **small), run(algorithm="SASP", backbone="FedGRC", **small)
+    whole, head = (
+        run(algorithm="FedGRC", **small),
+        run(algorithm="SASP", backbone="FedGRC", **small),
+    )
     for name, rows in detail(head.path).items():
         if name.endswith("correct"):
             np.testing.assert_array_equal(rows[-1], detail(whole.path)[name][-1])

@@ -158,7 +158,9 @@ def test_only_the_seed_sets_the_random_numbers(method, options_of, baseline, tmp
     assert other.metrics["train_loss"] != result.metrics["train_loss"]
 
 
-@pytest.mark.parametrize("method", [*builtin_methods(), pytest.param(RESNET, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "method", [*builtin_methods(), pytest.param(RESNET, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
 def test_it_resumes_from_every_state_of_its_folder(
     method, stride, options_of, baseline, tmp_path, monkeypatch

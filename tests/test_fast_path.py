@@ -131,7 +131,9 @@ def test_the_native_kernels_across_their_tiles_and_blocks(form, samples, inputs,
 
 
 @pytest.mark.parametrize("form", ["native"], indirect=True)
-def test_compiled_code_is_kept_and_a_machine_without_a_compiler_goes_on(form, tmp_path, monkeypatch):
+def test_compiled_code_is_kept_and_a_machine_without_a_compiler_goes_on(
+    form, tmp_path, monkeypatch
+):
     source = "int answer(void) { return 42; }"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert compiler.load(source).answer() == 42

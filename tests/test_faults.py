@@ -73,7 +73,9 @@ def test_divergence_names_round_and_client_and_keeps_the_last_checkpoint(options
     assert not (folder / "metrics.json").exists()
 
 
-@pytest.mark.parametrize("file", ["server.npz", "detail.h5", "terminal.pt", "deployment.pt", "metrics.json"])
+@pytest.mark.parametrize(
+    "file", ["server.npz", "detail.h5", "terminal.pt", "deployment.pt", "metrics.json"]
+)
 def test_a_full_disk_on_the_server(faulty, monkeypatch, file):
     options, replace, full = faulty("", times=0), Path.replace, []
 

@@ -173,13 +173,17 @@ def test_a_predictor_that_adapts_is_not_exported(finished, algorithm, tmp_path, 
     assert not out.exists()
 
 
-@pytest.mark.parametrize("algorithm", [n for n, m in builtin_methods().items() if m.client.two_predictors])
+@pytest.mark.parametrize(
+    "algorithm", [n for n, m in builtin_methods().items() if m.client.two_predictors]
+)
 def test_same_predictor_scores_the_personal_one_on_both_sets(finished, run, digits, algorithm):
     two, one = finished(algorithm), run(algorithm=algorithm, rounds=3, same_predictor=True).path
     assert [read_json(path)["two_predictors"] for path in (two, one)] == [True, False]
     local, shared = "personalized_per_class_correct", "generalization_correct"
     np.testing.assert_array_equal(detail(one)[local], detail(two)[local])
-    personal = [(Predictor.load(two).predict(digits.x, k).numpy() == digits.y).sum() for k in range(10)]
+    personal = [
+        (Predictor.load(two).predict(digits.x, k).numpy() == digits.y).sum() for k in range(10)
+    ]
     assert detail(one)[shared][-1].tolist() == personal != detail(two)[shared][-1].tolist()
 
 
@@ -194,7 +198,13 @@ def test_fedgrc_is_called_a_reconstruction_wherever_it_has_a_result(run, tmp_pat
     result = run(algorithm="FedGRC", rounds=1)
     assert "reconstruction" in result.caveat
     assert "reconstruction" in capsys.readouterr().out.partition("F@25  ")[2]
-    for pattern in ("config.json", "data/summary.h5", "data/detail.h5", "*_terminal.pt", "*_deployment.pt"):
+    for pattern in (
+        "config.json",
+        "data/summary.h5",
+        "data/detail.h5",
+        "*_terminal.pt",
+        "*_deployment.pt",
+    ):
         assert b"reconstruction" in next(result.path.glob(pattern)).read_bytes()
     Image.new("L", (8, 8)).save(tmp_path / "x.png")
     assert main(["predict", str(result.path), "--client", "0", str(tmp_path / "x.png")]) == 0

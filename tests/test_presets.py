@@ -50,7 +50,9 @@ def test_equal_epochs_changes_the_epochs_alone():
     for line in LINES:
         job = job_of(line)[0]
         short = f"--algorithm {job.run.algorithm} --dataset {job.run.dataset} --preset"
-        published, equal = (job_of(f"{short} {p}")[0].values() for p in ("published", "equal-epochs"))
+        published, equal = (
+            job_of(f"{short} {p}")[0].values() for p in ("published", "equal-epochs")
+        )
         assert equal == published | {"local_epochs": 5, "preset": "equal-epochs"}
 
 

@@ -7,21 +7,18 @@ import pytest
 import torch
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server.strategy import FedAvg as FlowerFedAvg
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import cross_entropy
 
-from fedbench import ClientData, InputError, Samples
-from fedbench.clients import FedAvgClient, FedRODClient
+from fedbench import ClientData, Samples
+from fedbench.clients import FedAvgClient
 from fedbench.data.npz import NpzFederation
 from fedbench.messages import Bundle, Key
 from fedbench.models.architectures import build_model
 from fedbench.randomness import derive_seed
-from fedbench.strategies.ghlda import lda
 from fedbench.strategies.replies import Reply, average
 from fedbench.strategies.roster import Sampler
-from fedbench.training.statistics import feature_moments
 from fedbench.training.tensors import weights_of
-from tests.support import detail, message, npz_federation, read_json, weights
+from tests.support import detail, message, npz_federation, weights
 
 
 def tensors(samples):

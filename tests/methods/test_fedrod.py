@@ -75,5 +75,3 @@ def test_fedrod_leaves_the_rows_of_absent_classes_alone(tmp_path, labels):
     assert all(np.isfinite(array).all() for array in after["model"].values())
     for name in ("head.weight", "head.bias"):
         np.testing.assert_array_equal(after["model"][name][[1, 3]], before[name][[1, 3]])
-
-

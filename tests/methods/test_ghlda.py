@@ -38,5 +38,3 @@ def test_ghlda_agrees_with_scikit_learn():
     kappa, log_prior = 196 / 200, np.log(np.bincount(y) / 200)
     np.testing.assert_allclose(weight, kappa * theirs.coef_, rtol=1e-4)
     np.testing.assert_allclose(bias - log_prior, kappa * (theirs.intercept_ - log_prior), rtol=1e-4)
-
-

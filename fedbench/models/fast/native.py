@@ -68,7 +68,9 @@ def _plan(taps: Taps, outputs: int, inputs: int) -> _Plan:
     q, p, t = torch.tensor(triples, dtype=torch.int64, device="cpu").view(-1, 3).T
     pixels, positions = taps.rows.size * taps.columns.size, taps.positions
     shape = _Shape(pixels, positions, len(reads), inputs, outputs)
-    return _Plan(shape, _links(q, positions, p, t), _links(p, pixels, q, t), _links(t, len(reads), q, p))
+    return _Plan(
+        shape, _links(q, positions, p, t), _links(p, pixels, q, t), _links(t, len(reads), q, p)
+    )
 
 
 def _links(targets: Tensor, size: int, left: Tensor, right: Tensor) -> _Links:
