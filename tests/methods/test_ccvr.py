@@ -14,6 +14,7 @@ from tests.methods.features import (
     close,
     fit_golden_head,
     fit_head,
+    one_thread,  # noqa: F401 (a fixture)
     scattered,
     split,
 )
