@@ -37,12 +37,12 @@ def make_federation(source: Path | None, out: Path) -> Federation:
     """Deal 600 images of each class by c10d03's recipe."""
     cifar = CIFAR["cifar10"]
     pool = cifar.read(source or cifar.obtain(Path("dataset"), print))
-    members = [np.flatnonzero(pool.samples.y == c) for c in range(cifar.num_classes)]
+    members = [np.flatnonzero(pool.y == c) for c in range(cifar.num_classes)]
     if min(map(len, members)) < IMAGES_PER_CLASS:
         raise InputError(f"{source} has fewer than {IMAGES_PER_CLASS} images of some class")
     random = np.random.RandomState(0)
     chosen = np.concatenate([random.permutation(own)[:IMAGES_PER_CLASS] for own in members])
-    return deal(replace(pool, samples=pool.samples.take(chosen)), settings()["c10d03"], out)
+    return deal(pool.take(chosen), settings()["c10d03"], out)
 
 
 def time_fedbench(federation: Federation, device: str) -> dict[str, float]:

@@ -80,6 +80,13 @@ def options_class(owner: type) -> type[Options]:
 
 #: Resolved at once, because workers may run in another directory.
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: expand(path).absolute())]
+def _items(value: Any) -> Any:
+    return [s.strip() for s in value.split(",") if s.strip()] if isinstance(value, str) else value
+
+
+#: Lists, which a flag gives as a,b.
+Names = Annotated[tuple[str, ...], BeforeValidator(_items)]
+Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=2**23)], ...], BeforeValidator(_items)]
 _Text = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 ]

@@ -1,7 +1,8 @@
 """The errors that fedbench raises on purpose, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -32,3 +33,12 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+@contextmanager
+def needs_extra(extra: str, packages: str, what: str) -> Iterator[None]:
+    """Say what to install if an import within the block fails."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{what} needs the `{extra}` extra: pip install {packages}") from error

@@ -1,4 +1,4 @@
-"""Write files so that a kill or a full disk never leaves half of one."""
+"""Read text however it was saved, and write files so that a kill never leaves half of one."""
 
 import json
 import os
@@ -8,12 +8,33 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fedbench.errors import InputError
+
 PARTIAL = ".partial"
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
     """Expand `~`. As in a shell, `~name` stays as it is if there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib would raise)
+
+
+def read_text(path: Path, largest: int) -> tuple[str, str]:
+    """Return a text file of at most `largest` bytes, and its encoding: Unicode, else Windows'."""
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > largest or len(content := file.read(largest + 1)) > largest:
+                raise ValueError(f"it is larger than {largest >> 20} MiB")
+        encoding = json.detect_encoding(content)
+        try:
+            text = content.decode(encoding)
+        except UnicodeDecodeError:
+            text = content.decode(encoding := "cp1252")
+        if "\0" in text:
+            raise ValueError("it is not text")
+    except (OSError, ValueError) as error:
+        cause = "it is not text" if isinstance(error, UnicodeError) else error
+        raise InputError(f"cannot read {path}: {cause}") from None
+    return text, encoding
 
 
 def partial_path(path: Path) -> Path:

@@ -1,54 +1,106 @@
-"""`fedbench prepare SETTING`."""
+"""`fedbench prepare SOURCE`."""
 
+import os
+import re
+import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from fedbench.arguments import Parser
-from fedbench.config import AbsolutePath, Options, option
+from fedbench.config import AbsolutePath, option
+from fedbench.data.federation import Federation
 from fedbench.data.locate import incompleteness
-from fedbench.data.prepare import prepare, prepared_path
-from fedbench.data.settings import find_setting, settings
-from fedbench.errors import InputError, listing, suggestion
+from fedbench.data.overview import PICTURE, draw_labels, label_table
+from fedbench.data.prepare import prepare, prepare_setting, prepared_path
+from fedbench.data.recipe import Recipe
+from fedbench.data.schemes import Scheme
+from fedbench.data.settings import Setting, find_setting, settings
+from fedbench.data.sources.known import NAMES, Request
+from fedbench.data.sources.pool import SourceOptions
+from fedbench.errors import InputError, listing
+from fedbench.files import expand
 
 
-class PrepareOptions(Options):
-    """Where the data comes from and goes to, and departures from the setting."""
+class PrepareOptions(SourceOptions, Recipe):
+    """Where the data comes from and goes to."""
 
-    source: AbsolutePath | None = option(
-        None, "the raw data: CIFAR's archive, batch files or class folders, or FedRS's folder"
-    )
+    source: AbsolutePath | None = option(None, "the raw data of a setting or a known data set")
     out: AbsolutePath | None = option(None, "where to write; by default under --data_root")
     data_root: AbsolutePath = option(Path("dataset"), "where data sets lie")
-    num_clients: int | None = option(None, "another number of clients; needs --out", ge=1)
-    seed: int | None = option(None, "another seed for the partition; needs --out", ge=0, lt=2**32)
+
+
+def warn(text: str) -> None:
+    """Print a warning."""
+    print(f"warning: {text}", file=sys.stderr)
 
 
 def main(argv: list[str]) -> None:
-    """Make a setting's federation and say what it holds."""
-    parser = Parser("fedbench prepare", "Make the federation of a setting.")
-    parser.add_argument("setting", metavar="SETTING", help=listing(settings()))
+    """Make a federation and say what it holds."""
+    parser = Parser("fedbench prepare", "Make a federation: read data, and deal it to clients.")
+    parser.add_argument(
+        "name",
+        metavar="SOURCE",
+        help=f"a file or folder; a setting ({listing(settings(), 30)}); a known data set "
+        f"({listing(NAMES, 30)}); or hf:NAME for a Hugging Face data set",
+    )
     parser.add_options(PrepareOptions.model_fields)
     parsed = parser.read(argv)
     options = PrepareOptions.parse(dict(parsed.pairs))
-    setting = find_setting(parsed.setting)
-    if setting is None:
-        raise InputError(
-            f"{parsed.setting} is not one of the settings {listing(settings())}."
-            f"{suggestion(parsed.setting, settings())} Raw data goes in --source."
-        )
-    changes = options.model_dump(include={"num_clients", "seed"}, exclude_none=True)
-    wanted = setting.model_copy(update=changes)
-    if wanted != setting and options.out is None:
-        raise InputError(f"with other clients or another seed it is not {setting.name}: give --out")
-    out = options.out or prepared_path(options.data_root, setting)
-    manifest = prepare(wanted, out, options.data_root, options.source).manifest
+    if options.partition:
+        Scheme.parse(options.partition)
+    given = options.model_dump(include=set(Recipe.model_fields), exclude_unset=True)
+    request = Request(options, options.data_root, options.source, options.num_clients, options.seed, print, warn)
+    # A folder of the user's own may be called digits.
+    own = options.source is None and expand(parsed.name).exists() and parsed.name.lower() != "fedrs"
+    if (setting := find_setting(parsed.name)) and not own:
+        federation = _setting(setting, given, options, request)
+    else:
+        out = options.out or prepared_path(options.data_root, _default_name(parsed.name, given))
+        federation = prepare(parsed.name, request, Recipe.parse(given), out)
+    describe(federation)
+
+
+def _setting(setting: Setting, given: dict[str, Any], options: PrepareOptions, request: Request) -> Federation:
+    recipe = setting.recipe.model_copy(update=given)
+    reading = options.model_dump(include=set(SourceOptions.model_fields), exclude_defaults=True)
+    changed = recipe != setting.recipe or reading not in ({}, {"img_size": setting.img_size})
+    if changed and options.out is None:
+        raise InputError(f"with these flags it is not {setting.name} any more: give --out")
+    if setting.source == "fedrs" and changed and (reading or given.keys() - {"num_clients", "seed"}):
+        raise InputError("FedRS comes with its clients: only --num_clients and --seed can change")
+    out = options.out or prepared_path(options.data_root, setting.name)
+    return prepare_setting(setting.model_copy(update={"recipe": recipe}), request, out)
+
+
+def _default_name(source: str, given: dict[str, Any]) -> str:
+    """Name a federation after its source and whatever was asked of the recipe."""
+    stem = Path(os.path.abspath(source)).name.partition(".")[0]  # noqa: PTH100 (links keep their name)
+    asked = (v if k == "partition" else f"{k.removeprefix('num_')}{v}" for k, v in sorted(given.items(), key=lambda kv: (kv[0] != "partition", kv[0])))
+    return re.sub(r"[^\w.]+", "-", "_".join([stem or "data", *asked]))[:150]
+
+
+def describe(federation: Federation) -> None:
+    """Print the label counts, and draw them."""
+    manifest, picture = federation.manifest, federation.path / PICTURE
     if warning := incompleteness(manifest):
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
+    with suppress(PermissionError):  # It was there already, in a folder that is not ours to change.
+        draw_labels(manifest, picture)
     sizes = [sum(counts) for counts in manifest.train_counts]
+    origin = {
+        "source": " (the source's own)",
+        "holdout": " (held out)",
+        "pooled": " (the local ones together)",
+    }.get(str(manifest.recipe.get("global_test")), "")
     print(
-        f"{out}: {manifest.num_clients} clients, {manifest.num_classes} classes, "
+        f"{label_table(manifest)}\n\n"
+        f"{manifest.num_clients} clients, {manifest.num_classes} classes, inputs of "
         f"{'×'.join(map(str, manifest.input_shape))} ({manifest.partition})\n"
         f"{sum(sizes)} training samples ({min(sizes)} to {max(sizes)} a client), "
         f"{sum(map(sum, manifest.test_counts))} local and "
-        f"{sum(manifest.global_counts or [])} global test samples"
+        f"{sum(manifest.global_counts or [])} global test samples{origin}\n"
+        f"The counts are drawn in {picture}. Next:\n"
+        f"  fedbench run --dataset {shlex.quote(str(federation.path))}"
     )

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from fedbench.data.samples import Normalisation, Samples
+from fedbench.data.encoding import Column
+from fedbench.data.samples import Inputs, Noise, Normalisation, Samples
 
 Split = Literal["train", "test"]
 SPLITS: tuple[Split, ...] = ("train", "test")
@@ -28,14 +29,21 @@ class Description(BaseModel):
     partition: str
     recipe: dict[str, str | int | float | bool] = {}
     class_names: list[str]
+    #: The names that natural clients had in the source.
+    client_names: list[str] | None = None
     normalisation: Normalisation | None
+    #: How the columns of a table became inputs.
+    columns: list[Column] | None = None
+    #: The noise on each client's training inputs.
+    noise: list[Noise] | None = None
 
 
 class Manifest(Description):
     """The description, and what was counted in the data."""
 
     input_shape: tuple[int, ...]
-    #: SHA-256 over every input and label, in order.
+    sparse: bool = False
+    #: SHA-256 over every input and label, in order, and over what changes how a model sees them.
     digest: str
     train_counts: list[list[int]]
     test_counts: list[list[int]]
@@ -45,6 +53,11 @@ class Manifest(Description):
     def num_clients(self) -> int:
         """K."""
         return len(self.train_counts)
+
+    @property
+    def img_size(self) -> int | None:
+        """The width of the images, if the inputs are images."""
+        return self.input_shape[-1] if len(self.input_shape) == 3 else None
 
     @property
     def num_classes(self) -> int:
@@ -67,24 +80,24 @@ class Federation(ABC):
     def global_test(self) -> Samples:
         """Read the test set that all clients share."""
 
-    def pooled(self) -> Samples:
-        """Read all clients' training samples, in client order."""
-        shards = [self.shard(k, "train") for k in range(self.manifest.num_clients)]
-        x, y = np.concatenate([s.x for s in shards]), np.concatenate([s.y for s in shards])
-        return Samples(x, y, self.manifest.normalisation)
+    def pooled(self, split: Split = "train") -> Samples:
+        """Read all clients' training or test samples, in client order."""
+        return Samples.joined([self.shard(k, split) for k in range(self.manifest.num_clients)])
 
 
 class Digest:
-    """The content digest of a federation, fed one set of samples at a time."""
+    """The content digest of a federation, fed one piece at a time."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
 
-    def add(self, samples: Samples) -> None:
-        """Take in the next set."""
-        self._hash.update(f"{samples.x.shape}{samples.x.dtype}".encode())
-        for array in (samples.x, samples.y):
-            self._hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    def add(self, *parts: Inputs | str) -> None:
+        """Take in texts, and the bytes of arrays."""
+        for part in parts:
+            if isinstance(part, str):
+                self._hash.update(part.encode())
+            else:
+                self._hash.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
 
     def __str__(self) -> str:
         return self._hash.hexdigest()

@@ -1,6 +1,7 @@
 """Find the federation that `--dataset` means."""
 
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 from fedbench.data.federation import Federation, Manifest
 from fedbench.data.npz import NpzFederation, is_npz_layout
-from fedbench.data.prepare import prepare, prepared_path
+from fedbench.data.prepare import prepare_missing, prepared_path
 from fedbench.data.prepared import MANIFEST, PreparedFederation
 from fedbench.data.settings import Setting, find_setting, settings
 from fedbench.data.sources import cifar, fedrs
+from fedbench.data.sources.known import known_name
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.files import expand
 
@@ -24,13 +26,11 @@ def open_dataset(
     For a setting, the reference's own files come first; failing any files, it is prepared.
     """
     if setting := find_setting(dataset):
-        default = prepared_path(data_root, setting)
         named = [data_root / name for name in (setting.reference_name, setting.name) if name]
-        for path in (*named, default):
+        for path in (*named, prepared_path(data_root, setting.name)):
             if federation := _open(path):
                 return setting.name, _as_setting(federation, setting)
-        say(f"Preparing {setting.name} in {default}")
-        return setting.name, prepare(setting, default, data_root, say=say)
+        return setting.name, prepare_missing(setting, data_root, say)
     given = expand(dataset)
     here = _open(given)
     explicit = given.is_absolute() or dataset.startswith((f".{os.sep}", f"..{os.sep}"))
@@ -42,10 +42,12 @@ def open_dataset(
         return "_".join(given.parts).strip("._") or federation.path.name, federation
     if here:
         return here.path.name, here
-    if given.is_dir() or (data_root / given).is_dir():
+    if not explicit and (federation := _open(prepared_path(data_root, dataset))):
+        return federation.path.name, federation
+    if given.exists() or (data_root / given).is_dir() or known_name(dataset):
         raise InputError(
-            f"--dataset {dataset}: that folder has neither {MANIFEST} nor train/<k>.npz files. "
-            "For raw data, run `fedbench prepare SETTING --source PATH` first."
+            f"--dataset {dataset} is not a federation, with {MANIFEST} or train/<k>.npz files. "
+            f"For raw data, run `fedbench prepare {shlex.quote(dataset)}` first."
         )
     names = [name for s in settings().values() for name in (s.name, s.reference_name) if name]
     raise InputError(
@@ -57,10 +59,11 @@ def open_dataset(
 def incompleteness(manifest: Manifest) -> str | None:
     """Return a warning if the federation was made from only part of its data set, or from more."""
     found, complete = manifest.recipe.get("samples"), manifest.recipe.get("complete_size")
-    if found == complete:
+    if complete in (None, found):
         return None
     return (
-        f"this {manifest.setting} was made from {found} images, and the data set has {complete}: "
+        f"this {manifest.setting or manifest.recipe['source']} was made from {found} samples, "
+        f"and the data set has {complete}: "
         "results on it are not comparable with published ones"
     )
 

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from fedbench.data.federation import SPLITS, Digest, Federation, Manifest, Split
 from fedbench.data.pickles import load_arrays
 from fedbench.data.samples import Samples
+from fedbench.data.sources.archives import check_members, room_for
+from fedbench.data.sources.pool import MOST_CLASSES
 from fedbench.errors import InputError, listing
 
 GLOBAL_TEST = "global_test.npz"
-#: Far above any real label space; a label past it is damage, and would cost gigabytes of counts.
-MOST_CLASSES = 100_000
 
 
 def is_npz_layout(path: Path) -> bool:
@@ -34,6 +34,7 @@ def read_npz(path: Path) -> Samples:
     """Read one file through the restricted unpickler."""
     try:
         with zipfile.ZipFile(path) as archive:
+            check_members([("data.npy", archive.getinfo("data.npy").file_size)], room_for(path))
             member = io.BytesIO(archive.read("data.npy"))  # Whole, so that its CRC is checked.
         old = npy.read_magic(member) == (1, 0)
         (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
@@ -73,7 +74,7 @@ class NpzFederation(Federation):
             elif file.parent != path / "test":
                 raise InputError(f"{file} holds no samples")
             labels.append(samples.y)
-            digest.add(samples)
+            digest.add(f"{samples.x.shape}{samples.x.dtype}", samples.x, samples.y)
         assert shape is not None
         num_classes = _count_classes(path, np.concatenate(labels), declared.get("num_classes"))
         counts = [np.bincount(y, minlength=num_classes).tolist() for y in labels]
@@ -112,7 +113,7 @@ def _declared_sizes(file: Path) -> dict[str, int]:
         config = json.loads(file.read_bytes())
         keys = ("num_clients", "num_classes")
         return {key: int(config[key]) for key in keys if config.get(key) is not None}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
 
 

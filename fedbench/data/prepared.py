@@ -1,12 +1,19 @@
 """fedbench's own format for a federation: a JSON manifest and memory-mapped `.npy` files."""
 
+import errno
 import json
 import math
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+from scipy import sparse
 
 from fedbench.data.federation import (
     FORMAT_VERSION,
@@ -17,7 +24,7 @@ from fedbench.data.federation import (
     Manifest,
     Split,
 )
-from fedbench.data.samples import Samples
+from fedbench.data.samples import Inputs, Samples
 from fedbench.errors import InputError
 from fedbench.files import partial_path, write_bytes
 
@@ -51,7 +58,11 @@ class PreparedFederation(Federation):
     def shard(self, client_id: int, split: Split) -> Samples:
         """Map one client's training or test samples."""
         counts = self.manifest.train_counts if split == "train" else self.manifest.test_counts
-        return self._read(_stem(client_id, split), counts[client_id])
+        samples = self._read(_stem(client_id, split), counts[client_id])
+        if split == "test" or not self.manifest.noise:
+            return samples
+        noise = np.array(self.manifest.noise[client_id], dtype=np.float32)
+        return replace(samples, noise=np.tile(noise, (len(samples), 1)))
 
     def global_test(self) -> Samples:
         """Map the global test set."""
@@ -60,7 +71,11 @@ class PreparedFederation(Federation):
 
     def _read(self, stem: str, counts: list[int]) -> Samples:
         try:
-            x = np.load(self.path / f"{stem}_x.npy", mmap_mode="r")
+            if self.manifest.sparse:
+                x = sparse.load_npz(self.path / f"{stem}_x.npz")
+                x.check_format()
+            else:
+                x = np.load(self.path / f"{stem}_x.npy", mmap_mode="r" if any(counts) else None)
             samples = Samples(x, np.load(self.path / f"{stem}_y.npy"), self.manifest.normalisation)
             if samples.label_counts(len(counts)).tolist() != counts:
                 raise ValueError("the labels are not those that the manifest counts")
@@ -80,13 +95,26 @@ class PreparedFederation(Federation):
         if manifest.global_counts is not None:
             sizes[_GLOBAL_TEST] = sum(manifest.global_counts)
         for stem, n in sizes.items():
-            for suffix, least in (("x", n * math.prod(manifest.input_shape)), ("y", n * 8)):
-                file = self.path / f"{stem}_{suffix}.npy"
+            inputs = ("x.npz", 0) if manifest.sparse else ("x.npy", n * math.prod(manifest.input_shape))
+            for suffix, least in (inputs, ("y.npy", n * 8)):
+                file = self.path / f"{stem}_{suffix}"
                 if not file.is_file() or file.stat().st_size <= least:
                     raise InputError(
                         f"{file} is missing or cut short: the manifest lists {n} samples there. "
                         f"Delete {self.path} and prepare it again."
                     )
+
+
+class Stream(NamedTuple):
+    """One set on its way to the disk: its labels, and its inputs in one piece or more."""
+
+    y: NDArray[np.int64]
+    chunks: Iterable[Inputs]
+
+    @classmethod
+    def of(cls, samples: Samples) -> "Stream":
+        """Wrap samples that are in memory."""
+        return cls(samples.y, [samples.x])
 
 
 def check_destination(path: Path) -> None:
@@ -99,8 +127,8 @@ def check_destination(path: Path) -> None:
 def write_federation(
     path: Path,
     description: Description,
-    clients: Iterable[tuple[Samples, Samples]],
-    global_test: Samples,
+    clients: Iterable[tuple[Stream, Stream]],
+    global_test: Stream,
 ) -> PreparedFederation:
     """Store each client's (train, test), one at a time. The folder appears only when it is whole.
 
@@ -108,13 +136,16 @@ def write_federation(
     """
     check_destination(path)
     partial, digest = partial_path(path), Digest()
+    digest.add(description.model_dump_json(include={"normalisation", "noise"}))
+    first: Inputs = None
 
-    def store(stem: str, samples: Samples) -> list[int]:
+    def store(stem: str, stream: Stream) -> list[int]:
+        nonlocal first
         (partial / stem).parent.mkdir(parents=True, exist_ok=True)
-        np.save(partial / f"{stem}_x.npy", np.ascontiguousarray(samples.x))
-        np.save(partial / f"{stem}_y.npy", samples.y)
-        digest.add(samples)
-        return [int(n) for n in samples.label_counts(len(description.class_names))]
+        first = _write_inputs(partial / f"{stem}_x", stream, digest)
+        np.save(partial / f"{stem}_y.npy", stream.y)
+        digest.add(stream.y)
+        return [int(n) for n in np.bincount(stream.y, minlength=len(description.class_names))]
 
     try:
         counts = [
@@ -124,7 +155,8 @@ def write_federation(
         global_counts = store(_GLOBAL_TEST, global_test)
         manifest = Manifest(
             **dict(description),
-            input_shape=global_test.x.shape[1:],
+            input_shape=first.shape[1:],
+            sparse=sparse.issparse(first),
             digest=str(digest),
             train_counts=[train for train, _ in counts],
             test_counts=[test for _, test in counts],
@@ -135,11 +167,32 @@ def write_federation(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     federation = PreparedFederation.open(path)
-    if federation.manifest.digest != manifest.digest:
+    if federation.manifest.digest != manifest.digest or federation.manifest.class_names != manifest.class_names:
         raise InputError(
             f"{path} holds a different federation. Delete it, or choose another --out."
         )
     return federation
+
+
+def _write_inputs(stem: Path, stream: Stream, digest: Digest) -> Inputs:
+    """Write the pieces as one file, holding one at a time unless they are sparse. Return the first."""
+    first = next(chunks := iter(stream.chunks))
+    shape = (len(stream.y), *first.shape[1:])
+    digest.add(f"{shape}{first.dtype}")
+    if sparse.issparse(first):
+        whole = sparse.vstack([first, *chunks], "csr")
+        sparse.save_npz(stem.with_suffix(".npz"), whole, compressed=False)
+        digest.add(whole.indptr.astype(np.int64), whole.indices.astype(np.int64), whole.data)
+        return first
+    if (size := math.prod(shape) * first.itemsize) > shutil.disk_usage(stem.parent).free:
+        raise OSError(errno.ENOSPC, f"the disk has no room for another {size >> 20} MiB")
+    with stem.with_suffix(".npy").open("wb") as file:
+        header = {"descr": npy.dtype_to_descr(first.dtype), "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(file, header)
+        for chunk in chain([first], chunks):
+            file.write(chunk.tobytes())
+            digest.add(chunk)
+    return first
 
 
 def _publish(partial: Path, path: Path) -> None:

@@ -1,12 +1,16 @@
 """Labelled samples, and the sets of them that one client holds."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from fedbench.errors import InputError
+
+#: A NumPy array [n, ...], or a SciPy sparse matrix [n, features] in CSR form.
+Inputs = Any
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,31 @@ class Normalisation:
     std: tuple[float, ...]
     scale: float = 255.0
 
+    def for_channels(self, channels: int) -> "Normalisation":
+        """Return it for so many channels, with the average of the moments if it has others."""
+        if len(self.mean) == channels:
+            return self
+        mean, std = (sum(moments) / len(moments) for moments in (self.mean, self.std))
+        return replace(self, mean=(mean,) * channels, std=(std,) * channels)
+
+
+HALF, UNIT = Normalisation((0.5,), (0.5,)), Normalisation((0.0,), (1.0,))
+NORMALISATIONS = {
+    "half": HALF,
+    "unit": UNIT,
+    "imagenet": Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "cifar100": Normalisation((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)),
+}
+
+
+class Noise(NamedTuple):
+    """Gaussian noise in a square of an image, on the scale of pixels from 0 to 1."""
+
+    std: float
+    top: int
+    left: int
+    side: int
+
 
 @dataclass(frozen=True, eq=False)
 class Samples:
@@ -26,20 +55,32 @@ class Samples:
     it says how they were made.
     """
 
-    x: NDArray[Any]
+    x: Inputs
     y: NDArray[np.int64]
     normalisation: Normalisation | None = None
+    #: Each sample's `Noise`, as [n, 4]. It is drawn when the sample is used.
+    noise: NDArray[np.float32] | None = None
 
     def __post_init__(self) -> None:
-        if self.y.ndim != 1 or len(self.x) != len(self.y):
+        if self.y.ndim != 1 or self.x.shape[:1] != self.y.shape:
             raise InputError(f"inputs of shape {self.x.shape} have labels of shape {self.y.shape}")
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def take(self, index: NDArray[Any]) -> "Samples":
+    def take(self, index: NDArray[Any] | slice) -> "Samples":
         """Return the samples at these positions, or under this mask."""
-        return Samples(self.x[index], self.y[index], self.normalisation)
+        noise = None if self.noise is None else self.noise[index]
+        return Samples(self.x[index], self.y[index], self.normalisation, noise)
+
+    @classmethod
+    def joined(cls, parts: "list[Samples]") -> "Samples":
+        """Return several sets of one federation as one."""
+        xs, first = [part.x for part in parts if len(part)] or [parts[0].x], parts[0]
+        x = np.concatenate(xs) if isinstance(xs[0], np.ndarray) else sparse.vstack(xs, "csr")
+        noises = [part.noise for part in parts if part.noise is not None]
+        noise = np.concatenate(noises) if noises else None
+        return cls(x, np.concatenate([part.y for part in parts]), first.normalisation, noise)
 
     def label_counts(self, num_classes: int) -> NDArray[np.int64]:
         """Return the number of samples of each class."""

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import fedbench
 from fedbench.config import Options
+from fedbench.data.recipe import Recipe
 
 
 class Setting(Options):
@@ -15,13 +16,23 @@ class Setting(Options):
     name: str
     reference_name: str | None = None
     source: Literal["digits", "cifar10", "cifar100", "fedrs"]
-    num_clients: int
     num_classes: int
     img_size: int
-    #: The Dirichlet concentration; FedRS comes with its clients.
-    alpha: float | None = None
-    seed: int = 1
+    recipe: Recipe
+    #: Whether the recipe is our guess at one that its authors have not published.
+    inferred: bool = False
     defaults: dict[str, Any]
+
+    @property
+    def num_clients(self) -> int:
+        """K."""
+        assert self.recipe.num_clients
+        return self.recipe.num_clients
+
+    def defaults_for(self, method: str) -> dict[str, Any]:
+        """Return the options that this setting changes for one method."""
+        merged = self.defaults | self.defaults.get(method, {})
+        return {name: value for name, value in merged.items() if not isinstance(value, dict)}
 
 
 def configs_folder() -> Path:

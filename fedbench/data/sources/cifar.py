@@ -10,18 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbench.data.pickles import load_arrays
-from fedbench.data.samples import Normalisation, Samples
+from fedbench.data.samples import HALF
 from fedbench.data.sources.download import fetch
 from fedbench.data.sources.images import image_files, read_images, subfolders
-from fedbench.data.sources.pool import Pool
+from fedbench.data.sources.pool import Pool, test_mask
 from fedbench.errors import InputError, listing
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3 * 32 * 32
 _LARGEST_BATCH = 256 * 2**20  # bytes; the largest official one has 155 MB
-NORMALISATION = Normalisation(mean=(0.5,) * 3, std=(0.5,) * 3)
+NORMALISATION = HALF.for_channels(3)
 
-_Contents = tuple[NDArray[np.uint8], NDArray[np.int64], list[str]]
+#: Images, labels, class names, and which images are the official test set.
+_Contents = tuple[NDArray[np.uint8], NDArray[np.int64], list[str], NDArray[np.bool_] | None]
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,20 @@ class Cifar:
         """Read every image of `source`, in whichever of the three forms it is."""
         files = self._from_archive(source) if source.is_file() else self._from_folder(source)
         if files:
-            x, y, names = self._read_batches(files, source)
+            x, y, names, is_test = self._read_batches(files, source)
         else:
-            x, y, names = self._read_class_folders(source)
+            x, y, names, is_test = self._read_class_folders(source)
         found = np.unique(y).tolist()
         if len(names) != self.num_classes or found != list(range(self.num_classes)):
             raise InputError(
                 f"{self.title} has {self.num_classes} classes, but {source} names {len(names)} "
                 f"and has images of {len(found)}: {listing(names)}"
             )
-        return Pool(Samples(x, y, NORMALISATION), names, complete_size=60_000)
+        return Pool.of(x, y, names, is_test=is_test, complete_size=60_000)
+
+    def lies_in(self, folder: Path) -> bool:
+        """Whether `folder` has this data set's batch files."""
+        return any((folder / self.batches[0]).with_suffix(s).is_file() for s in ("", ".bin"))
 
     @property
     def _python_files(self) -> list[str]:
@@ -117,7 +122,7 @@ class Cifar:
                     ys.append(y)
             except (ValueError, LookupError, TypeError, OverflowError) as error:
                 raise InputError(f"cannot read {name} in {source}: {error}") from None
-        return np.concatenate(xs), np.concatenate(ys), names
+        return np.concatenate(xs), np.concatenate(ys), names, test_mask(sum(map(len, ys[:-1])), len(ys[-1]))
 
     def _class_names(self, content: bytes, binary: bool) -> list[str]:
         if binary:
@@ -146,7 +151,8 @@ class Cifar:
         if all(name.isdecimal() for name in names):
             names.sort(key=int)
         labels = np.array([names.index(file.parent.name) for file in files], dtype=np.int64)
-        return read_images(files, _SHAPE[1], resize=False), labels, names
+        is_test = np.array([file.parts[-3].lower() == "test" for file in files]) if splits else None
+        return read_images(files, _SHAPE[1], resize=False), labels, names, is_test
 
 
 CIFAR = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedbench.data.samples import Normalisation, Samples
+from fedbench.data.samples import Normalisation
 from fedbench.data.sources.pool import Pool
 
 
@@ -11,6 +11,5 @@ def read_digits() -> Pool:
     from sklearn.datasets import load_digits  # a second to import
 
     digits = load_digits()
-    x, y = digits.images[:, None].astype(np.uint8), digits.target.astype(np.int64)
-    samples = Samples(x, y, Normalisation(mean=(0.5,), std=(0.5,), scale=16))
-    return Pool(samples, [str(name) for name in digits.target_names], complete_size=len(y))
+    x, names = digits.images[:, None].astype(np.uint8), [str(n) for n in digits.target_names]
+    return Pool.of(x, digits.target, names, normalisation=Normalisation((0.5,), (0.5,), scale=16))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedbench.data.samples import Normalisation, Samples
+from fedbench.data.samples import NORMALISATIONS, Samples
 from fedbench.data.sources.images import image_files, read_images, subfolders
 from fedbench.errors import InputError, listing
 
@@ -18,7 +18,7 @@ CLASS_NAMES = [
     *("Airport", "Beach", "Highway", "Industrial", "Port"),
     *("Overpass", "Parkinglot", "Bridge", "Mountain", "Meadow"),
 ]
-NORMALISATION = Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+NORMALISATION = NORMALISATIONS["imagenet"]
 _SIDE = 64
 _LAYOUT = "NIID-1/client_<k>/<ClassName>/ and test_balanced/<ClassName>/"
 

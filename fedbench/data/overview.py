@@ -1,0 +1,56 @@
+"""Show what a federation holds: as text, and as a client × class picture."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from fedbench.data.federation import Manifest
+from fedbench.files import write_bytes
+
+PICTURE = "labels.png"
+_MOST_ROWS, _MOST_COLUMNS, _MOST_TICKS = 50, 20, 40
+
+
+def printable(name: str, most: int) -> str:
+    """Shorten a name, and replace what a terminal would act on."""
+    shown = "".join(c if c.isprintable() else "?" for c in name)
+    return shown if len(shown) <= most else shown[: most - 1] + "…"
+
+
+def label_table(manifest: Manifest) -> str:
+    """Return each client's training samples of each class, as far as a screen holds them."""
+    counts, names = np.array(manifest.train_counts), manifest.client_names
+    rows = [["client", "total", "classes", *(printable(n, 10) for n in manifest.class_names[:_MOST_COLUMNS])]]
+    for k, own in enumerate(counts[:_MOST_ROWS]):
+        name = f"{k} {printable(names[k], 16)}" if names and names[k] != str(k) else str(k)
+        rows.append([name, *map(str, (own.sum(), np.count_nonzero(own), *own[:_MOST_COLUMNS]))])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [" ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    if len(counts) > _MOST_ROWS or manifest.num_classes > _MOST_COLUMNS:
+        lines.append("The picture and manifest.json have the rest.")
+    return "\n".join(lines)
+
+
+def draw_labels(manifest: Manifest, path: Path) -> None:
+    """Write the training counts as a heat map. A class that a client lacks stays white."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    counts = np.array(manifest.train_counts)
+    size = np.clip(np.array(counts.shape[::-1]) * 0.3, 3, 11) + np.array([2.5, 1.5])
+    with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings(action="ignore"):
+        figure = Figure(figsize=tuple(size), dpi=120, layout="constrained")
+        axes = figure.subplots()
+        image = axes.imshow(np.ma.masked_equal(counts, 0), cmap="viridis_r", vmin=0, aspect="auto", interpolation="nearest")
+        figure.colorbar(image, label="training samples")
+        axes.set(xlabel="class", ylabel="client", title=printable(manifest.partition, 60))
+        clients = manifest.client_names or [str(k) for k in range(len(counts))]
+        for axis, names in ((axes.xaxis, manifest.class_names), (axes.yaxis, clients)):
+            if len(names) <= _MOST_TICKS:
+                axis.set_ticks(range(len(names)), [printable(name, 18) for name in names])
+        if max(map(len, manifest.class_names)) > 2:
+            axes.tick_params("x", labelrotation=90)
+        figure.savefig(content := io.BytesIO(), format="png")
+    write_bytes(path, content.getvalue())

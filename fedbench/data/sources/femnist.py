@@ -1,0 +1,99 @@
+"""FEMNIST (Caldas et al., 2018), by writer: LEAF's JSON files, and NIID-Bench's two .pt files."""
+
+import json
+import string
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbench.data.samples import UNIT
+from fedbench.data.sources.pool import MOST_CLASSES, Pool, numbered, test_mask
+from fedbench.errors import InputError
+from fedbench.files import read_text
+
+LARGEST_JSON = 2 * 2**30  # bytes
+_CHARACTERS = list(string.digits + string.ascii_uppercase + string.ascii_lowercase)
+
+
+def leaf_files(folder: Path) -> list[Path]:
+    """Find the JSON files of a LEAF data set that is split into train/ and test/, or is whole."""
+    places = (folder / top / split for top in ("", "data") for split in ("train", "test"))
+    split = [file for place in places for file in sorted(place.glob("[!.]*.json"))]
+    return split or sorted([*folder.glob("all_data*.json"), *folder.glob("all_data/*.json")])
+
+
+def read_leaf(files: list[Path]) -> Pool:
+    """Read one file at a time. 784 values are a 28×28 image; other lengths stay vectors."""
+    xs, ys, users, is_test = [], [], [], []
+    for file in files:
+        text = read_text(file, LARGEST_JSON)[0]
+        try:
+            for user, own in json.loads(text)["user_data"].items():
+                x, y = np.array(own["x"], dtype=np.float32), np.array(own["y"], dtype=np.float64)
+                if not len(x) and not y.size:
+                    continue
+                if x.ndim != 2 or y.shape != (len(x),) or not np.isfinite(x).all():
+                    raise ValueError(f"{user} needs a list of finite numbers x for each label y")
+                if not ((y == y.round()) & (y >= 0) & (y < MOST_CLASSES)).all():
+                    raise ValueError(f"{user}'s labels must be whole, from 0 to {MOST_CLASSES - 1}")
+                xs.append(_as_bytes(x.reshape(-1, 1, 28, 28)) if x.shape[1] == 784 else x)
+                if (xs[-1].shape[1:], xs[-1].dtype) != (xs[0].shape[1:], xs[0].dtype):
+                    raise ValueError(f"{user}'s inputs differ in length or range from the others")
+                ys.append(y)
+                users += [user] * len(y)
+                is_test += [file.parent.name == "test"] * len(y)
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"cannot read {file} as LEAF's JSON: {cause}") from None
+    if not xs:
+        raise InputError(f"{files[0]} holds no samples")
+    owners, names = numbered(users, counting=True)
+    split = np.array(is_test) if any(is_test) else None
+    return _pool(np.concatenate(xs), np.concatenate(ys), split, owners, names)
+
+
+def processed_folder(folder: Path) -> Path | None:
+    """Find the folder of NIID-Bench's training.pt."""
+    places = (folder, folder / "processed")
+    return next((place for place in places if (place / "training.pt").is_file()), None)
+
+
+def read_processed(folder: Path) -> Pool:
+    """Read (images, labels, each writer's count). The test file's writers are other people."""
+    import torch
+
+    parts = []
+    for file in (folder / "training.pt", folder / "test.pt"):
+        try:
+            x, y, counts = map(np.asarray, torch.load(file, "cpu", weights_only=True))
+            whole = ((y == y.round()) & (y >= 0) & (y < MOST_CLASSES)).all()
+            if x.shape != (len(y), 28, 28) or counts.sum() != len(y) or counts.min() < 0 or not whole:
+                raise ValueError("its images, labels and counts do not belong together")
+            if not np.isfinite(x).all():
+                raise ValueError("it holds NaN or infinity")
+        except Exception as error:  # A damaged file can raise nearly anything.
+            cause = error if isinstance(error, ValueError | OSError) else "it is not three tensors"
+            raise InputError(f"cannot read {file} as FEMNIST: {cause}") from None
+        parts.append((x.astype(np.float32)[:, None], y, counts.astype(np.int64)))
+    (x, y, counts), (test_x, test_y, _) = parts
+    owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), np.full(len(test_y), -1)])
+    images, names = _as_bytes(np.concatenate([x, test_x])), [str(k) for k in range(len(counts))]
+    return _pool(images, np.concatenate([y, test_y]), test_mask(len(y), len(test_y)), owners, names)
+
+
+def _as_bytes(x: NDArray[np.float32]) -> NDArray[Any]:
+    """Return the bytes that values from 0 to 1 were made from, or else the values."""
+    scaled = (255 * x).round().clip(0, 255)
+    return scaled.astype(np.uint8) if np.abs(scaled - 255 * x).max() < 0.02 else x
+
+
+def _pool(x: NDArray[Any], y: NDArray[Any], is_test: Any, owners: Any, names: list[str]) -> Pool:
+    count = int(y.max()) + 1
+    classes = [str(c) for c in range(count)]
+    if x.ndim == 4 and 10 < count <= len(_CHARACTERS):
+        classes = _CHARACTERS
+    normalisation = UNIT.for_channels(1) if x.dtype == np.uint8 else None
+    more = {"is_test": is_test, "owners": owners, "owner_names": names}
+    return Pool.of(x, y, classes, normalisation=normalisation, **more)

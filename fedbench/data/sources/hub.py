@@ -1,0 +1,107 @@
+"""A Hugging Face data set: `hf:NAME[:CONFIG]` from the hub, or `hf:PATH` from local files."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedbench.data.encoding import Values, category
+from fedbench.data.samples import HALF
+from fedbench.data.sources.images import common_shape, read_pictures
+from fedbench.data.sources.pool import Pool, SourceOptions, Warn, labelled, numbered, test_mask
+from fedbench.data.sources.tables import LABEL_NAMES, no_inputs
+from fedbench.errors import InputError, listing, needs_extra
+from fedbench.files import expand
+
+
+def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn: Warn) -> Pool:
+    """Read the column of images, or else all columns of numbers and text, as a table."""
+    with needs_extra("datasets", "flwr-datasets", f"hf:{name}"):
+        import datasets
+
+    splits = _load(datasets, name, say)
+    column = _label_column(name, next(iter(splits.values())).column_names, options)
+    # A hub's test split often has −1 for labels that are kept secret.
+    usable = {key: s for key, s in splits.items() if not {*s.unique(column)} <= {-1, None}}
+    tested = next((key for key in ("test", "validation", "val") if key in usable), None)
+    train = [split for key, split in usable.items() if key != tested]
+    if not train:
+        raise InputError(f"hf:{name} has no labelled training samples")
+    data = datasets.concatenate_datasets([*train, *([usable[tested]] if tested else [])])
+    values, names = list(data[column]), getattr(data.features[column], "names", None)
+    if None in values or (names and min(values) < 0):
+        raise InputError(f"hf:{name}: some samples have no {column}")
+    y, names = (np.array(values, dtype=np.int64), names) if names else labelled(values, name)
+    more: dict[str, Any] = {}
+    if tested:
+        more["is_test"] = test_mask(len(y) - len(usable[tested]), len(usable[tested]))
+    if client := options.client_column:
+        more["owners"], more["owner_names"] = numbered([str(v) for v in data[client]], counting=True)
+    left_out = {column, client, *options.drop_columns}
+    features = {key: kind for key, kind in data.features.items() if key not in left_out}
+    if image := next((k for k, kind in features.items() if isinstance(kind, datasets.Image)), None):
+        pictures = data.select_columns(image).cast_column(image, datasets.Image(decode=False))
+
+        def file(i: int) -> Any:
+            stored = pictures[int(i)][image]
+            return _Picture(stored["bytes"], f"{i} of hf:{name}") if stored["bytes"] else stored["path"]
+
+        shape = common_shape(map(file, range(len(y))), options.img_size, warn)
+        normalisation = HALF.for_channels(shape[0])
+        return Pool(y, lambda i: read_pictures([*map(file, i)], shape), names, normalisation, **more)
+    if others := [key for key, kind in features.items() if not _is_plain(datasets, kind)]:
+        raise InputError(f"hf:{name}: leave out {listing(others)} with --drop_columns")
+    table = {key: _values(list(data[key]), key in options.text_columns) for key in features}
+    return Pool(y, no_inputs, names, table=table, **more)
+
+
+class _Picture(io.BytesIO):
+    def __init__(self, content: bytes, title: str) -> None:
+        super().__init__(content)
+        self._title = title
+
+    def __str__(self) -> str:
+        return self._title
+
+
+def _load(datasets: Any, name: str, say: Callable[[str], None]) -> dict[str, Any]:
+    path, counting = expand(name), datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call out even for local files.
+    try:
+        if any((path / file).exists() for file in ("dataset_dict.json", "state.json")):
+            found = datasets.load_from_disk(str(path))
+        elif path.is_file():
+            read = datasets.Dataset.from_parquet if path.suffix == ".parquet" else datasets.Dataset.from_json
+            found = read(str(path))
+        elif path.is_dir():
+            found = datasets.load_dataset(str(path))
+        else:
+            say(f"Fetching {name} from the Hugging Face hub")
+            found = datasets.load_dataset(*name.split(":", 1))
+    except Exception as error:  # Its loaders can raise nearly anything.
+        raise InputError(f"cannot load hf:{name}: {error}") from None
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counting
+    return dict(found) if isinstance(found, dict) else {"train": found}
+
+
+def _label_column(name: str, columns: list[str], options: SourceOptions) -> str:
+    named = [options.label_column, options.client_column, *options.drop_columns, *options.text_columns]
+    if unknown := [column for column in named if column and column not in columns]:
+        raise InputError(f"hf:{name} has no {listing(unknown)}, only {listing(columns, 40)}")
+    usual = [column for column in columns if column.lower() in (*LABEL_NAMES, "labels")]
+    if not options.label_column and len(usual) != 1:
+        raise InputError(f"hf:{name}: give one of {listing(columns, 40)} as --label_column")
+    return options.label_column or usual[0]
+
+
+def _is_plain(datasets: Any, kind: object) -> bool:
+    return isinstance(kind, datasets.Value)
+
+
+def _values(cells: list[Any], as_text: bool) -> Values:
+    if not as_text and all(cell is None or isinstance(cell, int | float) for cell in cells):
+        numbers = np.array(cells, dtype=np.float64)
+        return np.where(np.isfinite(numbers), numbers, np.nan)
+    return np.array([category(str(cell)) for cell in cells], dtype=object)

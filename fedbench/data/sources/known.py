@@ -1,0 +1,144 @@
+"""Open any source: a data set that is known by name, one from the hub, or a path."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from fedbench.data.sources import generated
+from fedbench.data.sources.cifar import CIFAR
+from fedbench.data.sources.digits import read_digits
+from fedbench.data.sources.download import fetch
+from fedbench.data.sources.hub import read_hub
+from fedbench.data.sources.mnist import idx_files, read_mnist
+from fedbench.data.sources.pool import Pool, SourceOptions, Warn
+from fedbench.data.sources.recognise import read_path
+from fedbench.data.sources.svhn import FILES as SVHN_FILES
+from fedbench.errors import InputError, listing, suggestion
+from fedbench.files import expand
+
+_LIBSVM = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary.html"
+#: Each name's places under `data_root`, its complete size, and where to get it by hand.
+_KNOWN: dict[str, tuple[tuple[str, ...], int | None, str]] = {
+    "mnist": (("MNIST/raw", "MNIST", "mnist"), 70_000, ""),
+    "fmnist": (("FashionMNIST/raw", "FashionMNIST", "fashion-mnist", "fmnist"), 70_000, ""),
+    "cifar10": (("cifar-10-batches-py", "cifar-10-batches-bin", "cifar10"), 60_000, ""),
+    "cifar100": (("cifar-100-python", "cifar-100-binary", "cifar100"), 60_000, ""),
+    "svhn": (("SVHN", "svhn"), 99_289, ""),
+    "tinyimagenet": (("tiny-imagenet-200", "tinyimagenet"), 110_000, "http://cs231n.stanford.edu"),
+    "femnist": (("FEMNIST", "femnist"), None, "https://leaf.cmu.edu"),
+    "a9a": (("a9a",), 48_842, _LIBSVM),
+    "covtype": (("covtype", "covtype.libsvm.binary", "covtype.libsvm.binary.bz2"), 581_012, _LIBSVM),
+    "rcv1": (("rcv1", "rcv1_train.binary", "rcv1_train.binary.bz2"), 20_242, _LIBSVM),
+    "susy": (("SUSY", "SUSY.xz"), 5_000_000, _LIBSVM),
+}
+_OTHER_NAMES = {"fashionmnist": "fmnist", "tinyimagenet200": "tinyimagenet", "generated": "fcube"}
+NAMES = [*_KNOWN, "digits", "fcube", "synthetic:A,B", "synthetic:iid"]
+_NUMBER = r"(\d{1,3}(?:\.\d+)?)"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What reading a source may depend on."""
+
+    options: SourceOptions
+    data_root: Path
+    #: The raw data of a known name, if it is not under `data_root`.
+    path: Path | None
+    num_clients: int | None
+    seed: int
+    say: Callable[[str], None]
+    warn: Warn
+
+
+def known_name(source: str) -> str | None:
+    """Return the name of a known data set, however `source` spells it."""
+    name = re.sub(r"[-_ ]", "", source.lower())
+    name = _OTHER_NAMES.get(name, name)
+    return name if name in NAMES or re.match(r"synthetic($|[:(])", name) else None
+
+
+def open_source(source: str, request: Request, stack: ExitStack) -> Pool:
+    """Read `source`. A path comes before a name. The pool is usable until `stack` closes."""
+    if request.path is not None and not request.path.exists():
+        raise InputError(f"--source {request.path} does not exist")
+    if source.startswith("hf:"):
+        return read_hub(source.removeprefix("hf:"), request.options, request.say, request.warn)
+    if request.path is None and source and (path := expand(source)).exists():
+        return read_path(path.absolute(), request.options, stack, request.warn)
+    if (name := known_name(source)) is None:
+        raise InputError(
+            f"{source} is neither a file, a folder, a setting nor one of {listing(NAMES, 30)}."
+            f"{suggestion(source, NAMES)}"
+        )
+    return open_known(name, request, stack)
+
+
+def open_known(name: str, request: Request, stack: ExitStack) -> Pool:
+    """Read, download or draw a known data set."""
+    if name not in _KNOWN:
+        if request.path is not None:
+            raise InputError(f"{name} comes with fedbench, and takes no --source")
+        return read_digits() if name == "digits" else _draw(name, request)
+    path = request.path or _locate(name, request)
+    if name in CIFAR:
+        pool = CIFAR[name].read(path)
+    elif name in ("mnist", "fmnist") and path.is_dir() and idx_files(path):
+        pool = read_mnist(path, fashion=name == "fmnist")
+    else:
+        pool = read_path(path, request.options, stack, request.warn)
+    if name in ("covtype", "rcv1", "susy") and not request.options.test_source:
+        pool = pool if pool.is_test is None else pool.take(np.flatnonzero(~pool.is_test))
+        order = np.random.RandomState(request.seed).permutation(len(pool.y))
+        pool = replace(pool, is_test=order >= math.floor(0.75 * len(order)))
+    return replace(pool, complete_size=_KNOWN[name][1])
+
+
+def _draw(name: str, request: Request) -> Pool:
+    if name == "fcube":
+        return generated.fcube(request.num_clients or 4, request.seed)
+    found = re.fullmatch(rf"synthetic[:(](?:iid|{_NUMBER}[,:]{_NUMBER})\)?", name, re.ASCII)
+    if not found:
+        raise InputError(f"write {name} as synthetic:1,1 for α and β, or as synthetic:iid")
+    spread = (float(found[1]), float(found[2])) if found[1] else None
+    return generated.synthetic(spread, request.num_clients or 30, request.seed)
+
+
+def _locate(name: str, request: Request) -> Path:
+    root, (places, _, origin) = request.data_root, _KNOWN[name]
+    loose = {
+        "svhn": (root / SVHN_FILES[0]).is_file(),
+        "tinyimagenet": (root / "train").is_dir() and (root / "val").is_dir(),
+    }
+    if loose.get(name):
+        return root
+    found = next(filter(Path.exists, (root / place for place in places)), None)
+    if found and (origin or name in CIFAR or len(idx_files(found)) == 4):
+        return found
+    if origin:
+        raise InputError(
+            f"{name} cannot be downloaded automatically. Get it from {origin} and put it at "
+            f"{root / places[0]}, or name its place with --source."
+        )
+    if name in CIFAR:
+        return CIFAR[name].obtain(root, request.say)
+    folder = found or root / places[0]
+    for url, md5 in official_files(name):
+        if not (file := folder / url.rpartition("/")[2]).exists():
+            fetch(url, md5, file, request.say)
+    return folder
+
+
+def official_files(name: str) -> list[tuple[str, str]]:
+    """Return the address and the MD5 of each file, as torchvision has them."""
+    from torchvision.datasets import MNIST, SVHN, FashionMNIST  # a second to import
+
+    if name == "svhn":
+        return [(url, md5) for url, _, md5 in (SVHN.split_list[s] for s in ("train", "test"))]
+    kind = MNIST if name == "mnist" else FashionMNIST
+    mirror = max(kind.mirrors, key=lambda url: url.startswith("https"))
+    return [(mirror + file, md5) for file, md5 in kind.resources]

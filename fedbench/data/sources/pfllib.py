@@ -1,0 +1,43 @@
+"""A folder in PFLlib's or the reference benchmark's NPZ layout, as a source to deal anew."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedbench.data.federation import SPLITS
+from fedbench.data.npz import NpzFederation
+from fedbench.data.partition import Index
+from fedbench.data.sources.pool import Pool
+
+
+def read_pfllib(folder: Path) -> Pool:
+    """Read every client's two files, and the global test set if there is one."""
+    federation = NpzFederation.open(folder)
+    manifest = federation.manifest
+    files = [(k, split) for k in range(manifest.num_clients) for split in SPLITS]
+    files += [(-1, "test")] * (manifest.global_counts is not None)
+    load = cache(
+        lambda k, split: federation.shard(k, split) if k >= 0 else federation.global_test()
+    )
+    labels = [load(*file).y for file in files]
+    which = np.repeat(np.arange(len(files)), [len(y) for y in labels])
+    row = np.concatenate([np.arange(len(y)) for y in labels])
+
+    def read(index: Index) -> NDArray[Any]:
+        x = np.empty((len(index), *manifest.input_shape), np.float32)
+        for i in np.unique(which[index]):
+            here = which[index] == i
+            x[here] = load(*files[i]).x[row[index[here]]]
+        return x
+
+    return Pool(
+        np.concatenate(labels),
+        read,
+        manifest.class_names,
+        is_test=np.array([split == "test" for _, split in files])[which],
+        owners=np.array([k for k, _ in files])[which],
+        owner_names=[str(k) for k in range(manifest.num_clients)],
+    )

@@ -1,0 +1,142 @@
+"""Tables: CSV files with a header, one column of labels, and numbers or text in the others."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from fedbench.data.delimited import Sheet, read_sheet
+from fedbench.data.encoding import Column, Values, category
+from fedbench.data.numbers import Notation, is_missing
+from fedbench.data.partition import Index
+from fedbench.data.sources.pool import Pool, SourceOptions, Warn, labelled, numbered, test_mask
+from fedbench.errors import InputError, listing, suggestion
+
+LABEL_NAMES = ("label", "class", "target", "y")
+_ADVICE = " Mend it, or name the column in --text_columns or --drop_columns."
+
+
+def _key(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())
+
+
+def position(sheet: Sheet, name: str) -> int:
+    """Find a column, whatever its case and spacing."""
+    header = sheet.header.cells
+    found = [j for j, cell in enumerate(header) if cell == name] or [
+        j for j, cell in enumerate(header) if _key(cell) == _key(name)
+    ]
+    if len(found) != 1:
+        hint = "" if found else suggestion(name, header)
+        raise InputError(f"{sheet.path} has {len(found) or 'no'} columns named {name!r}.{hint}")
+    return found[0]
+
+
+def open_labelled(path: Path, label_column: str | None) -> tuple[Sheet, int]:
+    """Return a table that has rows, and the position of its labels."""
+    wanted = [_key(label_column)] if label_column else LABEL_NAMES
+    sheet = read_sheet(
+        path,
+        lambda cells: sum(map(bool, cells)) > 1 and any(_key(cell) in wanted for cell in cells),
+        f"that names the column {' or '.join(wanted)}: give yours as --label_column",
+    )
+    found = [label_column] if label_column else [c for c in sheet.header.cells if _key(c) in wanted]
+    if len(found) > 1:
+        raise InputError(f"{path}: the labels may be in {listing(found)}. Give --label_column.")
+    if not sheet.rows:
+        raise InputError(f"{path} has no rows below its header")
+    return sheet, position(sheet, found[0])
+
+
+def label_values(sheet: Sheet, j: int) -> list[object]:
+    """Return a column of names, or of numbers if all are. None may be missing."""
+    texts = [row.cells[j] for row in sheet.rows]
+    for notation in map(Notation, ".,"):
+        numbers = {text: notation.parse(text) for text in set(texts) if not is_missing(text)}
+        if numeric := None not in numbers.values():
+            break
+    for row, text in zip(sheet.rows, texts, strict=True):
+        # Among words, "none" can be a class.
+        if is_missing(text) and (numeric or text.casefold() != "none"):
+            raise InputError(
+                f"{sheet.path}, line {row.line}: {sheet.header.cells[j]} is missing. "
+                "Fill it in, or delete that line."
+            )
+    return [numbers[text] for text in texts] if numeric else list(texts)
+
+
+def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Warn) -> Pool:
+    """Read a table, and perhaps a second one with its test rows."""
+    opened = [open_labelled(path, options.label_column) for path in (train, test) if path]
+    sheets, (first, label) = [sheet for sheet, _ in opened], opened[0]
+    special = [name for name in (options.client_column, *options.drop_columns) if name]
+    left_out = {label, *(position(first, name) for name in special)}
+    texts = {position(first, name) for name in options.text_columns}
+    columns = []
+    for j, name in enumerate(first.header.cells):
+        if not name or name.startswith("Unnamed: "):  # pandas' row numbers
+            warn(f"column {j + 1} of {train} has no name, so it is left out")
+        elif j not in left_out:
+            is_text = j in texts or not _mostly_numbers(row.cells[j] for row in first.rows)
+            columns.append(Column(name=name, categories=[] if is_text else None))
+    if not columns:
+        raise InputError(f"{train} has no column besides its labels")
+    parts = [values_of(sheet, columns, options.decimal) for sheet in sheets]
+    y, class_names = labelled([v for sheet, j in opened for v in label_values(sheet, j)], train)
+    owners, owner_names = None, list[str]()
+    if client := options.client_column:
+        cells = [row.cells[position(s, client)] for s in sheets for row in s.rows]
+        if "" in cells:
+            raise InputError(f"{train}: {client} is empty in {cells.count('')} rows")
+        owners, owner_names = numbered(cells, counting=True)
+    return Pool(
+        y,
+        no_inputs,
+        class_names,
+        is_test=test_mask(*(len(sheet.rows) for sheet in sheets)) if test else None,
+        owners=owners,
+        owner_names=owner_names,
+        table={c.name: np.concatenate([part[c.name] for part in parts]) for c in columns},
+    )
+
+
+def no_inputs(index: Index) -> Values:
+    """Stand for a table's `read` until its encoding is fitted."""
+    raise AssertionError("a table has no inputs before it is encoded")
+
+
+def read_rows(path: Path, columns: Sequence[Column], decimal: str | None) -> dict[str, Values]:
+    """Read the values of these columns from a table to be labelled. Others are ignored."""
+    keys = {_key(column.name) for column in columns}
+    sheet = read_sheet(
+        path,
+        lambda cells: 2 * len(keys & {*map(_key, cells)}) > len(keys),
+        f"that names the columns {listing(column.name for column in columns)}",
+    )
+    return values_of(sheet, columns, decimal)
+
+
+def values_of(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> dict[str, Values]:
+    """Read each column as the kind that it is declared to be."""
+    places = {column.name: position(sheet, column.name) for column in columns}
+    numeric = [places[column.name] for column in columns if column.categories is None]
+    notation = Notation.of(sheet.path, sheet.rows, numeric, decimal)
+
+    def texts(j: int) -> Values:
+        spellings = {cell: category(cell) for cell in {row.cells[j] for row in sheet.rows}}
+        return np.array([spellings[row.cells[j]] for row in sheet.rows], dtype=object)
+
+    return {
+        name: np.array(notation.column(sheet.path, sheet.rows, j, _ADVICE)) if j in numeric else texts(j)
+        for name, j in places.items()
+    }
+
+
+def _mostly_numbers(cells: Iterable[str]) -> bool:
+    """Whether over half of the values are numbers; the rest are then mistakes, and are named."""
+    counts = Counter(cell for cell in cells if not is_missing(cell))
+    running = accumulate(n * Notation.could_be_number(cell) for cell, n in counts.items())
+    half = counts.total() / 2
+    return not counts or any(numbers > half for numbers in running)
