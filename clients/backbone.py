@@ -10,6 +10,7 @@ from fedbench.training.tensors import load_weights, part
 class BackboneClient(FedAvgClient):
     """Shares the backbone, and whatever `head.<name>` tensors its strategy puts beside it."""
 
+    needs_backbone = True
     #: Those tensors, by name.
     head: nn.ParameterDict
 

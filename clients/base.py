@@ -9,24 +9,25 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from flwr.client import NumPyClient
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedbench.clients.options import ClientOptions
 from fedbench.config import options_class
 from fedbench.data.samples import ClientData, Samples
 from fedbench.errors import RunError
 from fedbench.heads import Heads
-from fedbench.messages import EVALUATE, Array, Bundle, Key, Scalar
+from fedbench.messages import EVALUATE, GRADIENT, Array, Bundle, Key, Scalar
 from fedbench.models.model import Model
 from fedbench.randomness import derive_seed, seeded
-from fedbench.scoring import score
+from fedbench.scoring import gradient, score
 from fedbench.state import PrivateState, Stateful, StateStore
 from fedbench.storage.bundles import FolderStore
 from fedbench.storage.deployment import describe_predictor
 from fedbench.training.batches import Resident, cut
-from fedbench.training.loop import Loss, Optimizer, descend
-from fedbench.training.sgd import SGD
-from fedbench.training.tensors import to_tensor
+from fedbench.training.loop import Loss, descend
+from fedbench.training.optimizers import SGD, Adam, Optimizer
+from fedbench.training.pipelines import PIPELINES
+from fedbench.training.tensors import load_weights, to_tensor
 from fedbench.training.workspace import Workspace
 
 T = TypeVar("T", bound=Stateful)
@@ -54,6 +55,12 @@ class Client(NumPyClient):
     #: Whether it trains on `pooled`, all clients' samples, which only a simulation can supply.
     pools_data: ClassVar[bool] = False
     pooled: Callable[[], Samples] | None = None
+    #: Whether it has nothing to train unless the backbone has parameters.
+    needs_backbone: ClassVar[bool] = False
+    #: Whether its reply counts in full even if it had too few samples to take a step.
+    weighs_when_idle: ClassVar[bool] = True
+    #: Builds a random model from a seed, for `same_initial`. Only fedbench's runtimes supply it.
+    build: Callable[[int], Model] | None = None
     options: ClientOptions
 
     def __init__(
@@ -124,22 +131,30 @@ class Client(NumPyClient):
         """Return the indices of one pass. Passes for other purposes leave training's unchanged."""
         return cut(self.shuffled(purpose), self.options.batch_size, self.shortest_batch)
 
-    def sgd(self, name: str, trained: Iterable[Tensor], fixed_rate: float | None = None) -> SGD:
-        """Return the optimizer `name` for this round, with its momentum and its decayed rate."""
+    def optimizer(
+        self, name: str, trained: Iterable[Tensor], fixed_rate: float | None = None
+    ) -> Optimizer:
+        """Return the optimizer `name` for this round, with its memory and its decayed rate."""
         options = self.options
         rate = options.local_learning_rate if fixed_rate is None else fixed_rate
         if options.learning_rate_decay and fixed_rate is None:
             rounds = self._state.keep(f"{name}.rounds", lambda: torch.tensor(0))
-            rate *= options.learning_rate_decay_gamma ** int(rounds)
+            dropped = int(self._orders.get(Key.DROPPED, 0))
+            rate *= options.learning_rate_decay_gamma ** (int(rounds) + dropped)
             rounds += 1
-        optimizer = SGD(trained, rate, options.momentum, options.weight_decay)
-        if options.momentum and options.optimizer_state == "keep":
+        plain, decay = options.optimizer == "sgd", options.weight_decay
+        optimizer = (
+            SGD(trained, rate, options.momentum, decay)
+            if plain
+            else Adam(trained, rate, decay, amsgrad=options.optimizer == "amsgrad")
+        )
+        if options.optimizer_state == "keep" and (options.momentum or not plain):
             return self._state.keep(f"{name}.momentum", lambda: optimizer)
         return optimizer
 
-    def rows(self, *columns: Tensor) -> Resident:
-        """Return the training samples (x, y) on the device, with any more `columns` beside them."""
-        return Resident(self.data.train, self.device, self.dtype, *columns)
+    def rows(self) -> Resident:
+        """Return the training samples (x, y) on the device."""
+        return Resident(self.data.train, self.device, self.dtype)
 
     def train(
         self,
@@ -147,14 +162,25 @@ class Client(NumPyClient):
         optimizer: Optimizer,
         epochs: int,
         *,
-        columns: Sequence[Tensor] = (),
+        indexed: bool = False,
         after_step: Callable[[], None] = lambda: None,
         purpose: str = "shuffle",
     ) -> None:
-        """Minimise `loss(x, y, *columns)` over `epochs` passes, with the model in training mode."""
+        """Minimise `loss(x, y)` over `epochs` passes, with the model in training mode.
+
+        If `indexed`, the loss also gets the samples' positions.
+        """
         self.model.train()
+        train, augment = self.data.train, PIPELINES.get(self.options.augment)
+        positions = [torch.arange(len(train))] * indexed
+        rows = Resident(train, self.device, self.dtype, *positions, augment=augment)
         passes = (self.batches(purpose) for _ in range(epochs))
-        descend(loss, optimizer, self.rows(*columns), passes, after_step)
+        self.steps_taken += descend(loss, optimizer, rows, passes, after_step)
+
+    def frozen(self, backbone: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+        """Freeze `backbone` as it is now. The result maps (x, positions) to features."""
+        varies = self.options.augment != "none" or self.data.train.noise is not None
+        return self._workspace.frozen(backbone, None if varies else self.data.train)
 
     def features(self, samples: Samples | None = None, *, multilayer: bool = False) -> Tensor:
         """Return evaluation-mode features [n, d] on the CPU; by default of the training samples."""
@@ -181,6 +207,10 @@ class Client(NumPyClient):
         phase = str(config[Key.PHASE])
         if phase == EVALUATE:
             return self._export(download)
+        if phase == GRADIENT:
+            load_weights(self.model, download["model"])
+            arrays, scalars = Bundle(gradient=gradient(self.model, self.data.train)).pack()
+            return arrays, len(self.data.train), scalars
         if (handler := getattr(self, f"on_{phase}", None)) is None:
             raise RunError(f"{type(self).__name__} has no phase {phase!r}")
         with self._serving(download):
@@ -194,15 +224,15 @@ class Client(NumPyClient):
     def evaluate(
         self, parameters: list[Array], config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        """Score the predictor: the training loss, and per-class counts. No state changes."""
+        """Return the training loss and accuracy, and per-class counts. No state changes."""
         download = Bundle.unpack(parameters, config)
         with self._serving(download):
             heads = self._heads(download)
             extract = self._workspace.extractor(multilayer=heads.multilayer)
-            loss, counts = score(heads, extract, self.data, self.num_classes)
+            loss, scalars, counts = score(heads, extract, self.data, self.num_classes)
         # Flower lets `evaluate` return no arrays.
         rows: dict[str, Scalar] = {key: row.astype("<i8").tobytes() for key, row in counts.items()}
-        return loss, len(self.data.train), rows
+        return loss, len(self.data.train), rows | scalars
 
     def _export(self, download: Bundle) -> tuple[list[Array], int, dict[str, Scalar]]:
         """Answer an evaluation's message with the predictor itself. No strategy asks for this."""
@@ -226,8 +256,17 @@ class Client(NumPyClient):
             lambda: self._store.load(self.client_id, tag) if tag else Bundle()
         )
         self._generators: dict[str, torch.Generator] = {}
-        with seeded(self._seed("global"), self.device):
-            yield
+        #: The training steps that it has taken for this message.
+        self.steps_taken = 0
+        options = self.options
+        if Key.WORK in self._orders:  # A straggler manages 1 to E − 1 of its E epochs.
+            epochs = 1 + int(float(self._orders[Key.WORK]) * (options.local_epochs - 1))
+            self.options = options.model_copy(update={"local_epochs": epochs})
+        try:
+            with seeded(self._seed("global"), self.device):
+                yield
+        finally:
+            self.options = options
 
     def _seed(self, purpose: str) -> int:
         phase = self._orders[Key.PHASE]

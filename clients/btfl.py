@@ -26,7 +26,7 @@ from fedbench.config import option
 from fedbench.heads import Head, Heads
 from fedbench.messages import Bundle
 from fedbench.training.batches import cut, on_device
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import SGD
 from fedbench.training.tensors import to_array, to_tensor
 
 __all__ = ["BTFLClient"]

@@ -6,8 +6,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fedbench.clients.base import Client
+from fedbench.errors import InputError
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
+from fedbench.randomness import derive_seed
 from fedbench.training.tensors import load_weights, weights_of
 
 __all__ = ["FedAvgClient"]
@@ -22,10 +24,19 @@ class FedAvgClient(Client):
 
     def on_train(self, download: Bundle) -> Bundle:
         """Take the global model, train it, and send it back."""
-        self.receive(download)
+        self.start(download)
         upload = self.local_update(download) or Bundle()
         upload["model"] = weights_of(self.shared)
         return upload
+
+    def start(self, download: Bundle) -> None:
+        """Receive the model to train; in round 0, perhaps take a random one instead."""
+        self.receive(download)
+        if not self.options.same_initial and self.step == 0:
+            if self.build is None:
+                raise InputError("same_initial=False works only in fedbench's own runtimes")
+            own = self.build(derive_seed(self.seed, "initial", 0, self.client_id))
+            self.model.load_state_dict(own.state_dict())
 
     def receive(self, download: Bundle) -> None:
         """Load the global model."""
@@ -34,7 +45,7 @@ class FedAvgClient(Client):
 
     def local_update(self, download: Bundle) -> Bundle | None:
         """Run `local_epochs` passes of SGD. Return whatever is sent besides the model."""
-        self.train(self.loss, self.sgd("model", self.trainable()), self.options.local_epochs)
+        self.train(self.loss, self.optimizer("model", self.trainable()), self.options.local_epochs)
         return None
 
     def trainable(self) -> Iterable[Tensor]:

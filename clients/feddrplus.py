@@ -67,10 +67,15 @@ class FedDrPlusClient(BackboneClient):
     options: FedDrPlusOptions
 
     def local_update(self, download: Bundle) -> None:
-        """Compute the teacher's features once, then train."""
-        teacher, optimizer = self.features(), self.sgd("model", self.model.base.parameters())
+        """Train, with the received backbone as the teacher."""
+        teacher = self.frozen(self.model.base)
         with updating_twice(self.model):
-            self.train(self.distil, optimizer, self.options.local_epochs, columns=[teacher])
+            self.train(
+                lambda x, y, index: self.distil(x, y, teacher(x, index)),
+                self.optimizer("model", self.model.base.parameters()),
+                self.options.local_epochs,
+                indexed=True,
+            )
 
     def distil(self, x: Tensor, y: Tensor, t: Tensor) -> Tensor:
         """Return L."""

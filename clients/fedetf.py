@@ -19,7 +19,7 @@ from fedbench.clients.options import ClientOptions, default
 from fedbench.config import option
 from fedbench.heads import Head, Heads
 from fedbench.messages import Bundle
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import SGD
 
 __all__ = ["FedETFClient"]
 

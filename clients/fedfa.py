@@ -27,7 +27,7 @@ from fedbench.clients.options import ClientOptions, default
 from fedbench.config import option
 from fedbench.errors import InputError
 from fedbench.messages import Bundle
-from fedbench.training.adam import Adam
+from fedbench.training.optimizers import Adam
 from fedbench.training.statistics import class_means
 from fedbench.training.tensors import to_array
 
@@ -94,7 +94,10 @@ class FedFAClient(FedAvgClient):
         """Train, and estimate the anchors anew."""
         self.anchors = estimate = self.tensor(download["anchors"]["anchors"])
         self.calibration = Adam(self.model.head.parameters(), self.options.fedfa_calibration_lr)
-        optimizer, keep = self.sgd("model", self.trainable()), self.options.fedfa_anchor_momentum
+        optimizer, keep = (
+            self.optimizer("model", self.trainable()),
+            self.options.fedfa_anchor_momentum,
+        )
         for _ in range(self.options.local_epochs):
             self.sums, self.steps = torch.zeros_like(self.anchors), 0
             self.train(self.loss, optimizer, 1, after_step=self.calibrate)

@@ -11,7 +11,7 @@ from fedbench.clients.fedavg import FedAvgClient
 from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.messages import Bundle
-from fedbench.training.adam import Adam
+from fedbench.training.optimizers import Adam
 from fedbench.training.statistics import class_sums
 from fedbench.training.tensors import load_weights, to_array
 
@@ -29,6 +29,7 @@ class FedLogClient(FedAvgClient):
     """No backbone ever leaves it."""
 
     predicts_with = "the client's own backbone and the global head"
+    needs_backbone = True
     options: FedLogOptions
 
     @private

@@ -37,7 +37,7 @@ class FedRepClient(BackboneClient):
 
     def local_update(self, download: Bundle) -> None:
         """Train the head alone, then the backbone alone."""
-        optimizer = self.sgd("head", self.personal.parameters())
+        optimizer = self.optimizer("head", self.personal.parameters())
         self.train(self.loss, optimizer, self.options.plocal_epochs, purpose="head")
         super().local_update(download)
 

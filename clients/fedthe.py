@@ -119,7 +119,7 @@ class FedTHEClient(FedAvgClient):
         passes = [self.batches("head") for _ in range(self.options.the_personal_epochs)]
         if passes[-1]:
             features, head = self.features(), self.personal
-            optimizer = self.sgd("head", head.parameters(), self.options.the_personal_lr)
+            optimizer = self.optimizer("head", head.parameters(), self.options.the_personal_lr)
             rows = Rows(features, self.labels)
             descend(lambda f, y: cross_entropy(head(f), y), optimizer, rows, passes)
             self.descriptor.copy_(features[torch.cat(list(passes[-1]))].mean(0))

@@ -73,6 +73,10 @@ class FedYoYoOptions(ClientOptions):
     yoyo_kd_temp: float = option(1.5, "T: its temperature", gt=0)
     asd_aug: Literal["trivial", "minimal"] = option("trivial", "the pair of views")
 
+    def image_option(self) -> str:
+        """Its views always do."""
+        return "FedYoYo"
+
 
 class FedYoYoClient(FedAvgClient):
     """Sends the model, and the effective number of its samples of each class."""

@@ -26,7 +26,7 @@ from fedbench.heads import Affine, Head, Heads
 from fedbench.messages import Bundle
 from fedbench.training.batches import Rows, cut
 from fedbench.training.loop import descend
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import SGD
 from fedbench.training.tensors import to_array, view
 
 __all__ = ["HPFLClient"]

@@ -25,6 +25,6 @@ class LocalClient(FedAvgClient):
 
     def on_train(self, download: Bundle) -> Bundle:
         """Train, and keep the result."""
-        self.receive(download)
+        self.start(download)
         self.local_update(download)
         return Bundle()

@@ -14,7 +14,8 @@ class ClientOptions(Options):
 
     local_epochs: int = option(1, "passes over the client's data in a round", "-ls", ge=1)
     batch_size: int = option(10, "samples in a training step", "-lbs", ge=1)
-    local_learning_rate: float = option(0.005, "the rate of SGD", "-lr", ge=0)
+    optimizer: Literal["sgd", "adam", "amsgrad"] = option("sgd", "what takes the steps")
+    local_learning_rate: float = option(0.005, "its rate", "-lr", ge=0)
     momentum: float = option(0.0, "the momentum of SGD", "-mom", ge=0, lt=1)
     weight_decay: float = option(0.0, "decay of every parameter", "-wd", ge=0)
     learning_rate_decay: bool = option(
@@ -22,12 +23,27 @@ class ClientOptions(Options):
     )
     learning_rate_decay_gamma: float = option(0.99, "the factor of that decay", "-ldg", gt=0)
     optimizer_state: Literal["keep", "reset"] = option(
-        "keep", "whether a client's momentum carries over to its next round"
+        "keep", "whether a client's momentum or moments carry over to its next round"
     )
     drop_last: bool = option(True, "leave out the incomplete last batch of a pass")
+    augment: Literal["none", "crop", "rotate", "jitter"] = option(
+        "none", "crop and flip; those and a rotation; or a resized crop, a flip and colour jitter"
+    )
+    same_initial: bool = option(
+        True, "false: in round 0 each client starts from a model of its own"
+    )
     same_predictor: bool = option(
         False, "where a method has two predictors, score the personal one on both test sets"
     )
+
+    def image_option(self) -> str | None:
+        """Name what works on pixels, if anything does."""
+        return None if self.augment == "none" else f"--augment {self.augment}"
+
+    @property
+    def moves_dead_taps_unevenly(self) -> bool:
+        """Whether weights that the loss never sees stop being multiples of their first values."""
+        return not self.same_initial or (self.optimizer != "sgd" and self.weight_decay > 0)
 
     def shortest_batch(self, model: nn.Module) -> int:
         """Return the fewest samples that make a batch."""

@@ -144,6 +144,7 @@ class pFedFDAClient(FedAvgClient):  # noqa: N801
     """Adapts anew for each evaluation, sampled or not."""
 
     predicts_with = "the global backbone and the client's adapted Gaussian head"
+    needs_backbone = True
     options: pFedFDAOptions
 
     @private

@@ -27,7 +27,7 @@ from fedbench.messages import Bundle
 from fedbench.training.augment import CropAndFlip
 from fedbench.training.batches import Rows, cut
 from fedbench.training.loop import descend
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import SGD
 from fedbench.training.statistics import class_means
 
 __all__ = ["pFedGMClient"]
@@ -79,6 +79,10 @@ class pFedGMOptions(ClientOptions):  # noqa: N801
     pfedgm_lbfgs_lr: float = option(0.05, "its initial step", gt=0)
     momentum: float = default("momentum", 0.5)
     weight_decay: float = default("weight_decay", 5e-4)
+
+    def image_option(self) -> str | None:
+        """Its own crops do too."""
+        return "--pfedgm_aug 1" if self.pfedgm_aug else super().image_option()
 
 
 class Fusion:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedbench.cli.niid_data import get_partition_dict
     from fedbench.data.samples import ClientData, Samples
     from fedbench.errors import InputError, RunError
     from fedbench.models.model import Model
@@ -25,6 +26,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "Samples",
+    "get_partition_dict",
     "run",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "RunError": "errors",
     "Model": "models.model",
     "RunResult": "runtime.launch",
+    "get_partition_dict": "cli.niid_data",
     "run": "runtime.launch",
     "Predictor": "serving.predictor",
     "FedGRCPredictor": "serving.predictor",

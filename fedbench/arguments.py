@@ -55,8 +55,9 @@ class _Append(argparse.Action):
 def _help(field: FieldInfo) -> str:
     choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
     notes = ["|".join(choices)] if choices else []
-    if field.default is not None and not field.is_required():
-        default = str(field.default)
+    if field.default not in (None, ()) and not field.is_required():
+        given = field.default
+        default = ",".join(map(str, given)) if isinstance(given, tuple) else str(given)
         notes.append(f"default {default.lower() if field.annotation is bool else default}")
     text = (field.description or "") + (f" ({'; '.join(notes)})" if notes else "")
     return text.replace("%", "%%")

@@ -1,8 +1,9 @@
 """Typed options. Each is declared once, beside the code that reads it; flags derive from them."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_origin, get_type_hints
 
 from pydantic import (
     AfterValidator,
@@ -65,10 +66,19 @@ class Options(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_boolean_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and kind in (int, float, int | None, float | None):
             raise ValueError("must be a number")
+        if isinstance(value, str) and get_origin(kind) is Literal:
+            return value.strip().lower()
+        # A decimal comma, unless it could separate thousands.
+        if (
+            isinstance(value, str)
+            and kind is float
+            and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", value)
+        ):
+            return re.sub(r"^(\d+),(\d+)$", r"\1.\2", value)
         return value
 
 
@@ -80,6 +90,8 @@ def options_class(owner: type) -> type[Options]:
 
 #: Resolved at once, because workers may run in another directory.
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: expand(path).absolute())]
+
+
 def _items(value: Any) -> Any:
     return [s.strip() for s in value.split(",") if s.strip()] if isinstance(value, str) else value
 
@@ -92,24 +104,43 @@ _Text = Annotated[
 ]
 
 
-class RunOptions(Options):
+class ModelOptions(Options):
+    """The architecture."""
+
+    model: str | None = option(
+        None, "a name or package.module:factory; by default ResNet18 for images, else mlp", "-m"
+    )
+    mlp_widths: Widths = option(
+        (32, 16, 8), "the hidden layers of mlp", min_length=1, max_length=99
+    )
+    dropout_p: float = option(0.0, "the dropout of mlp", ge=0, lt=1)
+    use_projection_head: bool = option(False, "add MOON's two layers before the classifier")
+    out_dim: int = option(256, "their width", ge=1, le=2**16)
+
+
+class RunOptions(ModelOptions):
     """The options of a run that belong to no method."""
 
     algorithm: str = option("FedAvg", "a method's name, or package.module:Class", "-algo")
     dataset: _Text = option(
         "digits", "a setting, the reference's name for one, or a federation's folder", "-data"
     )
-    preset: str | None = option(None, "`published` or `equal-epochs`: defaults for this method")
-    model: str = option("ResNet18", "the architecture", "-m")
+    preset: str | None = option(
+        None, "`published`, `equal-epochs` or `synthetic`: defaults for this method"
+    )
+    pretrained: _Text | None = option(
+        None, "the backbone's first weights: a state dict's file, or hf:OWNER/NAME"
+    )
     goal: str = option(
         "261015", "a label that ends the run's name", "-go", pattern=r"^[A-Za-z0-9_.-]{1,100}$"
     )
-    num_classes: int | None = option(None, "checked against the data", "-ncl")
+    num_classes: int | None = option(None, "checked against the data", "-ncl", "-nb")
     num_clients: int | None = option(None, "checked against the data", "-nc")
     img_size: int | None = option(None, "checked against the data", "-imgsz")
-    global_test: Literal["file", "local"] = option(
-        "file", "`local` scores each client on its own test set in place of the global one"
+    global_test: Literal["file", "pooled", "local"] = option(
+        "file", "in place of the data's global test set: all local ones together, or each one's own"
     )
+    dissimilarity: bool = option(False, "record how much the clients' gradients differ")
     backbone_ckpt: AbsolutePath | None = option(None, "a *_terminal.pt file to fit a head on")
     backbone: str | None = option(
         None, "fit a head on this method's finished run with the same setting, seed and goal"

@@ -24,7 +24,7 @@ def read_text(path: Path, largest: int) -> tuple[str, str]:
         with path.open("rb") as file:
             if path.stat().st_size > largest or len(content := file.read(largest + 1)) > largest:
                 raise ValueError(f"it is larger than {largest >> 20} MiB")
-        encoding = json.detect_encoding(content)
+        encoding: str = json.detect_encoding(content)
         try:
             text = content.decode(encoding)
         except UnicodeDecodeError:

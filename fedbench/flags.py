@@ -7,7 +7,9 @@ from pathlib import Path
 
 from fedbench.arguments import Parser
 from fedbench.errors import InputError
+from fedbench.files import read_text
 from fedbench.job import Pairs, all_fields, fields_for, method_of
+from fedbench.job_file import is_job_file, translate_job
 
 _LARGEST_FILE = 2**20  # bytes
 
@@ -36,17 +38,16 @@ def read_options(path: Path) -> Pairs:
     """Read a flat table of options. A run's own config.json gives that run's options."""
     if path.suffix.lower() not in (".toml", ".json"):
         raise InputError(f"expected a .toml or .json file of options, or a flag, not {str(path)!r}")
+    content = read_text(path, _LARGEST_FILE)[0]
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is larger than 1 MiB")
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))  # UTF-8 or -16, with or without a mark
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = content.replace("\r\n", "\n").replace("\r", "\n")
         table = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold one table of options")
+    if is_job_file(table):
+        return translate_job(table, path)
     pairs = list(table.items())
     if "run_dir" in table:
         rounds, last = table.get("rounds"), table.get("global_rounds")

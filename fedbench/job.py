@@ -10,7 +10,7 @@ from fedbench.clients.options import ClientOptions
 from fedbench.config import Options, RunOptions, aliases_of, option, options_class
 from fedbench.data.settings import Setting
 from fedbench.errors import InputError, suggestion
-from fedbench.models.architectures import check_name
+from fedbench.models.architectures import proper_name
 from fedbench.presets import preset_options
 from fedbench.registry import builtin_methods, find_method
 from fedbench.strategies.base import Strategy, StrategyOptions
@@ -27,6 +27,24 @@ class ReferenceRounds(Options):
     global_rounds: int = option(200, "R: the run makes R + 1 aggregations", "-gr", ge=0)
 
 
+class PFLlibSwitches(Options):
+    """PFLlib's flags for what depends on a clock, or on chance beyond the seed. They stay off."""
+
+    train_slow_rate: float = option(0.0, "use --client_drop_rate", "-tsr")
+    send_slow_rate: float = option(0.0, "use --client_drop_rate", "-ssr")
+    time_threthold: float = option(10000, "use --client_drop_rate", "-tth")
+    random_join_ratio: bool = option(False, "use --client_drop_rate", "-rjr")
+    times: int = option(1, "run once for each --seed", "-t")
+    prev: int = option(0, "run once for each --seed", "-pv")
+
+    @classmethod
+    def require_off(cls, values: Mapping[str, Any]) -> None:
+        """Refuse any of them that is not at its default."""
+        for name, value in cls.parse({k: v for k, v in values.items() if k in cls.model_fields}):
+            if value != (field := cls.model_fields[name]).default:
+                raise InputError(f"--{name} can only be {field.default}: {field.description}")
+
+
 def method_options(method: type[Strategy]) -> tuple[type[Options], type[Options]]:
     """Return the option classes of a method's strategy and of its client."""
     return options_class(method), options_class(method.client)
@@ -40,7 +58,8 @@ def fields_for(method: type[Strategy]) -> dict[str, FieldInfo]:
 
 def all_fields(method: type[Strategy]) -> dict[str, FieldInfo]:
     """Return the options of every method. Where a name has several owners, `method`'s stands."""
-    tables = map(fields_for, (method, *builtin_methods().values(), method))
+    methods = (method, *builtin_methods().values(), method)
+    tables = (*map(fields_for, methods), PFLlibSwitches.model_fields)
     return {name: field for table in tables for name, field in table.items()}
 
 
@@ -74,7 +93,7 @@ class Job:
         """
         method = method_of(pairs)
         given = _canonical(pairs, all_fields(method))
-        defaults = dict(setting.defaults if setting else {})
+        defaults = setting.defaults_for(method.__name__) if setting else {}
         if preset := given.get("preset"):
             defaults |= preset_options(
                 str(preset), setting.name if setting else None, method.__name__
@@ -83,15 +102,17 @@ class Job:
             defaults.pop("backbone", None)
         values = _canonical(defaults.items(), all_fields(method)) | given
         _settle_backbone(method, values)
-        for name in sorted(given.keys() - fields_for(method).keys()):
+        PFLlibSwitches.require_off(values)
+        _spell_names(method, values)
+        for name in sorted(
+            given.keys() - fields_for(method).keys() - {*PFLlibSwitches.model_fields}
+        ):
             warn(f"--{name} is another method's option; {method.__name__} ignores it")
         parts: list[Any] = [
             owner.parse({name: values[name] for name in owner.model_fields if name in values})
             for owner in (RunOptions, EvaluationOptions, *method_options(method))
         ]
-        job = cls(method, *parts)
-        check_name(job.run.model)
-        return job
+        return cls(method, *parts)
 
     @property
     def two_predictors(self) -> bool:
@@ -111,17 +132,25 @@ class Job:
 
 
 def _plain(key: str) -> str:
-    return key.lstrip("-").replace("-", "_")
+    return key.strip().lstrip("-").replace("-", "_").lower()
+
+
+def _spell_names(method: type[Strategy], values: dict[str, Any]) -> None:
+    """Write a built-in method's and model's name in the one way that the run folder uses."""
+    if method in builtin_methods().values():
+        values["algorithm"] = method.__name__
+    if "model" in values:
+        values["model"] = proper_name(str(values["model"]))
 
 
 def _spellings(fields: Mapping[str, FieldInfo]) -> dict[str, str]:
     aliases = {_plain(alias): name for name, f in fields.items() for alias in aliases_of(f)}
-    return aliases | {name: name for name in fields}
+    return aliases | {_plain(name): name for name in fields}
 
 
 def _canonical(pairs: Iterable[tuple[str, Any]], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     """Key the values by long name. None leaves an option as it was."""
-    spellings, values = _spellings(fields), {}
+    spellings, values = _spellings(fields), dict[str, Any]()
     for key, value in pairs:
         name = spellings.get(_plain(key))
         if name is None:
@@ -132,6 +161,8 @@ def _canonical(pairs: Iterable[tuple[str, Any]], fields: Mapping[str, FieldInfo]
             values["rounds"] = ReferenceRounds.parse({name: value}).global_rounds + 1
         else:
             values[name] = value
+        if name == "join_ratio":  # Of the two ways to say it, the later wins.
+            values["clients_per_round"] = None
     return values
 
 

@@ -11,8 +11,8 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Scalar = bool | bytes | float | int | str
 
-#: The two phases that the base classes know.
-TRAIN, EVALUATE = "train", "evaluate"
+#: The phases that the base classes know.
+TRAIN, EVALUATE, GRADIENT = "train", "evaluate", "gradient"
 
 _LAYOUT = "fedbench.layout"
 
@@ -68,3 +68,7 @@ class Key:
     SAVE = "fedbench.save"
     #: An older tag that a resumed run would need.
     KEEP = "fedbench.keep"
+    #: How far a straggler gets in this round, from 0 to below 1.
+    WORK = "fedbench.work"
+    #: In how many rounds the client was dropped. They count towards the decay of its rate.
+    DROPPED = "fedbench.dropped"

@@ -1,7 +1,7 @@
 """The 8 metrics, from per-client, per-class counts. NaN stands for undefined (0/0)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,14 @@ class Evaluation:
     final: bool
     counts: Counts
     train_loss: float
+    #: The training accuracy, and whatever else the method or the run measures.
+    scalars: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def extras(self) -> dict[str, float]:
+        """The scalars, and the plain accuracy on the global test set, pooled over clients."""
+        accuracy = _ratio(self.counts.global_correct.sum(), self.counts.global_total.sum())
+        return {"global_test_acc": float(accuracy), **self.scalars}
 
 
 def rare_classes(train: Table, how_many: int) -> NDArray[np.bool_]:

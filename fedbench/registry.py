@@ -1,12 +1,11 @@
 """Find methods: the built-in ones, those of installed plug-ins, and `package.module:Class`."""
 
-import sys
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
-from pathlib import Path
+from importlib.metadata import entry_points
 
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.exports import exports
+from fedbench.references import resolve
 from fedbench.strategies.base import Strategy
 
 ENTRY_POINTS = "fedbench.methods"
@@ -30,24 +29,16 @@ def find_method(name: str) -> type[Strategy]:
     """Return the strategy class that `--algorithm name` means."""
     if name in builtin_methods():
         return builtin_methods()[name]
-    if ":" in name:
-        # As with `python -m`, a module in the working directory counts.
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
-        return _load(name, name)
-    for entry in entry_points(group=ENTRY_POINTS, name=name):
-        return _load(name, entry.value)
-    names = method_names()
-    raise InputError(
-        f"--algorithm {name} is not one of {listing(names, 50)}.{suggestion(name, names)}"
-    )
-
-
-def _load(name: str, reference: str) -> type[Strategy]:
-    try:
-        found = EntryPoint(name, reference, ENTRY_POINTS).load()
-    except Exception as error:  # Somebody else's module can raise anything.
-        raise InputError(f"--algorithm {name}: {type(error).__name__}: {error}") from error
+    installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
+    by_case = {known.lower(): method for known, method in builtin_methods().items()}
+    if name not in installed and (method := by_case.get(name.lower().replace("-", ""))):
+        return method
+    if ":" not in name and name not in installed:
+        names = method_names()
+        raise InputError(
+            f"--algorithm {name} is not one of {listing(names, 50)}.{suggestion(name, names)}"
+        )
+    found = resolve(installed.get(name, name), f"--algorithm {name}")
     if not (isinstance(found, type) and issubclass(found, Strategy) and hasattr(found, "client")):
         raise InputError(f"--algorithm {name} is not a subclass of a fedbench strategy")
     return found

@@ -9,14 +9,15 @@ from fedbench.data.samples import ClientData, Samples
 from fedbench.errors import RunError
 from fedbench.heads import Head, Heads
 from fedbench.messages import Array, Arrays
+from fedbench.models.model import Model
 from fedbench.training.tensors import to_array, to_tensor
-from fedbench.training.workspace import Extractor
+from fedbench.training.workspace import Extractor, in_order
 
 
 def score(
     heads: Heads, extract: Extractor, data: ClientData, num_classes: int
-) -> tuple[float, Arrays]:
-    """Return the mean training loss, and this client's row of each table in `metrics.Counts`."""
+) -> tuple[float, dict[str, float], Arrays]:
+    """Return the mean training loss, other scalars, and a row of each table in `metrics.Counts`."""
 
     def logits(head: Head | None, samples: Samples) -> Tensor:
         values = extract.logits(head or heads.local, samples, remember=samples is data.global_test)
@@ -33,15 +34,34 @@ def score(
         return np.bincount(samples.y[hits], minlength=num_classes), total
 
     labels = to_tensor(data.train.y).to(torch.int64)
-    loss = cross_entropy(logits(heads.train_loss, data.train).double(), labels)
+    fitted = logits(heads.train_loss, data.train).double()
+    loss, scalars = (
+        cross_entropy(fitted, labels),
+        {"train_acc": float((fitted.argmax(1) == labels).double().mean())},
+    )
     local = tally(heads.local, data.test)
     shared = local
     if data.global_test is not None:
         shared = tally(heads.global_test, data.global_test)
-    return float(loss), {
-        "train": data.train.label_counts(num_classes),
-        "local_correct": local[0],
-        "local_total": local[1],
-        "global_correct": shared[0],
-        "global_total": shared[1],
-    }
+    return (
+        float(loss),
+        scalars,
+        {
+            "train": data.train.label_counts(num_classes),
+            "local_correct": local[0],
+            "local_total": local[1],
+            "global_correct": shared[0],
+            "global_total": shared[1],
+        },
+    )
+
+
+def gradient(model: Model, samples: Samples) -> Arrays:
+    """Return the gradient of the mean cross-entropy over `samples`, in evaluation mode."""
+    trained = {name: p for name, p in model.eval().named_parameters() if p.requires_grad}
+    sums = [torch.zeros_like(p) for p in trained.values()]
+    for x, y in in_order(samples, model.head.weight):
+        loss = cross_entropy(model(x), y, reduction="sum") / len(samples)
+        parts = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+        torch._foreach_add_(sums, parts)
+    return dict(zip(trained, map(to_array, sums), strict=True))

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
 from fedbench.messages import Arrays, Bundle
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import Optimizer
 from fedbench.training.tensors import load_weights, to_array, view, weights_of
 
-Stateful = nn.Module | Tensor | SGD
+Stateful = nn.Module | Tensor | Optimizer
 T = TypeVar("T", bound=Stateful)
 
 
@@ -55,8 +54,7 @@ def _capture(thing: Stateful) -> Arrays:
         return {"value": to_array(thing)}
     if isinstance(thing, nn.Module):
         return weights_of(thing)
-    buffers = map(thing.buffers.get, thing.parameters)
-    return {str(i): to_array(buffer) for i, buffer in enumerate(buffers) if buffer is not None}
+    return thing.memory()
 
 
 def _restore(thing: Stateful, arrays: Arrays) -> None:
@@ -65,6 +63,4 @@ def _restore(thing: Stateful, arrays: Arrays) -> None:
     elif isinstance(thing, nn.Module):
         load_weights(thing, arrays)
     else:
-        for position, array in arrays.items():
-            parameter = thing.parameters[int(position)]
-            thing.buffers[parameter] = torch.empty_like(parameter).copy_(view(array))
+        thing.recall(arrays)

@@ -14,14 +14,16 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as FlowerStrategy
 
 from fedbench.clients.base import Client
+from fedbench.clients.options import ClientOptions
 from fedbench.config import Options, option, options_class
-from fedbench.errors import RoundError, RunError
+from fedbench.errors import InputError, RoundError, RunError
 from fedbench.messages import TRAIN, Array, Bundle, Key, Scalar
 from fedbench.models.model import Model
 from fedbench.parameters import ArrayParameters
 from fedbench.randomness import derive_seed
 from fedbench.strategies.replies import Reply
 from fedbench.strategies.roster import Roster, Sampler
+from fedbench.strategies.stragglers import Stragglers
 from fedbench.training.tensors import weights_of
 
 Instruction = tuple[ClientProxy, Parameters, dict[str, Scalar]]
@@ -32,6 +34,13 @@ class StrategyOptions(Options):
 
     rounds: int = option(201, "the number of aggregations", ge=1, le=1_000_000)
     join_ratio: float = option(1.0, "the share of clients in a round", "-jr", gt=0, le=1)
+    clients_per_round: int | None = option(None, "their number, in place of that share", ge=1)
+    client_drop_rate: float = option(
+        0.0, "the share of a round's clients that are stragglers", "-cdr", ge=0, le=1
+    )
+    straggler_policy: Literal["drop", "partial"] = option(
+        "drop", "a straggler is left out, or sends what it has after 1 to E − 1 of its E epochs"
+    )
     seed: int = option(1, "fixes the initial model, sampling and shuffles", ge=0, lt=2**32)
 
 
@@ -77,7 +86,10 @@ class Strategy(FlowerStrategy):
     def __init__(self, model: Model, num_clients: int, **options: Any) -> None:
         self.options = options_class(type(self)).parse(options)  # type: ignore[assignment]
         self.num_clients = num_clients
-        self.sampler = Sampler(num_clients, self.options.join_ratio, self.options.seed)
+        given = self.options
+        self.sampler = Sampler(num_clients, given.join_ratio, given.seed, given.clients_per_round)
+        rate = 0 if self.client.pools_data else given.client_drop_rate
+        self.stragglers = Stragglers(self.sampler, rate, given.seed)
         self.state = self.initial_state(model)
         #: The tag of each client's last accepted state, for those that have any.
         self.tags: dict[int, str] = {}
@@ -97,6 +109,17 @@ class Strategy(FlowerStrategy):
     def download(self, exchange: Exchange, client_id: int) -> Bundle:
         """Return what a client receives; in an evaluation, the phase is `evaluate`."""
         return self.state
+
+    def readings(self) -> dict[str, float]:
+        """Return numbers to record with each evaluation, such as a weight that adapts."""
+        return {}
+
+    def review(self, client: ClientOptions) -> list[str]:
+        """Return warnings about both halves' options together, or raise an `InputError`."""
+        partial = self.options.client_drop_rate and self.options.straggler_policy == "partial"
+        if partial and client.local_epochs < 2:
+            raise InputError("--straggler_policy partial needs --local_epochs 2 or more")
+        return []
 
     def random(self, purpose: str) -> np.random.Generator:
         """Return a generator that depends on the seed and `purpose` alone."""
@@ -127,7 +150,9 @@ class Strategy(FlowerStrategy):
     def participants(self, exchange: Exchange) -> Sequence[int]:
         """Return the clients that take part."""
         if exchange.clients == "sample":
-            return self.sampler(exchange.step)
+            drops = self.options.straggler_policy == "drop"
+            dropped = self.stragglers(exchange.step) if drops else {}
+            return [k for k in self.sampler(exchange.step) if k not in dropped]
         return range(self.num_clients if exchange.clients == "all" else 0)
 
     def instructions(self, exchange: Exchange, client_ids: Iterable[int]) -> list[Instruction]:
@@ -170,10 +195,16 @@ class Strategy(FlowerStrategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Open the exchange that this round stands for."""
         exchange = self.exchange(server_round)
+        slow = self.stragglers(exchange.step) if exchange.clients == "sample" else {}
         calls = []
         for node, download, config in self.instructions(exchange, self.participants(exchange)):
+            k = self.roster.id_of(node)
+            if k in slow:
+                config[Key.WORK] = slow[k]
+            elif slow and self.options.straggler_policy == "drop":
+                config[Key.DROPPED] = self.stragglers.times_before(exchange.step)[k]
             config[Key.SAVE] = f"{self._run_id}-{server_round}"
-            config[Key.KEEP] = self._resumable_tags.get(self.roster.id_of(node), "")
+            config[Key.KEEP] = self._resumable_tags.get(k, "")
             calls.append((node, FitIns(download, config)))
         return calls
 

@@ -21,5 +21,5 @@ class BTFL(FedAvg):
     def after_train(self, replies: Sequence[Reply]) -> None:
         """Replace P̄. A client takes its own share, one in K, out of it to get the others' table."""
         super().after_train(replies)
-        self.state["table"] = average(replies, "table", weighted=False)
+        self.state["table"] = average(replies, "table", weights=[1] * len(replies))
         self.state.scalars["num_clients"] = self.num_clients

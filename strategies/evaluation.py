@@ -88,7 +88,9 @@ class EvaluationStrategy(FlowerStrategy):
         samples = sum(reply.num_examples for reply in replies)
         loss = sum(reply.loss * reply.num_examples for reply in replies) / samples
         final = server_round == self.num_rounds
-        evaluation = Evaluation(exchange.step - final, final, Counts(**tables), loss)
+        hits = sum(round(float(r.metrics["train_acc"]) * r.num_examples) for r in replies)
+        scalars = {"train_acc": hits / samples} | self.strategy.readings()
+        evaluation = Evaluation(exchange.step - final, final, Counts(**tables), loss, scalars)
         self.evaluations.append(evaluation)
         return loss, {**compute_metrics(evaluation.counts, self.options.rare_class_k)}
 

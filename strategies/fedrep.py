@@ -27,4 +27,4 @@ class FedRep(Strategy):
 
     def after_train(self, replies: Sequence[Reply]) -> None:
         """Take the plain mean of the backbones."""
-        self.state["model"] = average(replies, "model", weighted=False)
+        self.state["model"] = average(replies, "model", weights=[1] * len(replies))

@@ -29,4 +29,4 @@ class FedTHE(FedAvg):
     def after_train(self, replies: Sequence[Reply]) -> None:
         """Replace r̄."""
         super().after_train(replies)
-        self.state["descriptor"] = average(replies, "descriptor", weighted=False)
+        self.state["descriptor"] = average(replies, "descriptor", weights=[1] * len(replies))

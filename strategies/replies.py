@@ -30,14 +30,16 @@ class Reply:
         return Bundle.unpack(arrays_of(self.result.parameters), self.result.metrics)
 
 
-def average(replies: Sequence[Reply], group: str, *, weighted: bool = True) -> Arrays:
-    """Return the mean of a group, weighted by sample counts unless told otherwise.
+def average(
+    replies: Sequence[Reply], group: str, *, weights: Sequence[float] | None = None
+) -> Arrays:
+    """Return the mean of a group, weighted by the sample counts unless `weights` are given.
 
     It is taken in the arrays' own type, one reply at a time.
     Integer arrays (BatchNorm's batch counters) are taken from the first reply.
     """
     mean: Arrays = {}
-    weights = [reply.num_samples if weighted else 1 for reply in replies]
+    weights = weights or [reply.num_samples for reply in replies]
     total_weight = sum(weights)
     for reply, weight in zip(replies, weights, strict=True):
         for name, array in reply.upload[group].items():

@@ -81,9 +81,13 @@ def _introduce(node: ClientProxy) -> dict[str, Scalar]:
 class Sampler:
     """The reference's rule: round t takes the first m of one stream's (t + 1)-th permutation."""
 
-    def __init__(self, num_clients: int, join_ratio: float, seed: int) -> None:
+    def __init__(
+        self, num_clients: int, join_ratio: float, seed: int, count: int | None = None
+    ) -> None:
         # Truncated in floating point, as the reference does: 100 × 0.29 gives 28.
-        self.per_round = int(num_clients * join_ratio)
+        self.per_round = count or int(num_clients * join_ratio)
+        if self.per_round > num_clients:
+            raise InputError(f"--clients_per_round {count}: there are only {num_clients} clients")
         if self.per_round < 1:
             raise InputError(f"--join_ratio {join_ratio} samples none of {num_clients} clients")
         self._num_clients = num_clients

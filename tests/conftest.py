@@ -8,16 +8,24 @@ import pytest
 import torch
 
 import fedbench
-from fedbench.runtime.process import QUIET
+from fedbench.runtime.process import QUIET, repeatable
 from tests.support import ROOT
 
 os.environ.update({name: value for name, value in QUIET.items() if name.startswith("FLWR")})
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 SHARED = Path(os.environ.get("FEDBENCH_TEST_DATA", ROOT.parent / "shared" / "data"))
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """As in a run. On tensors this small, more threads only wait for each other."""
+    with repeatable(threads=1):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,15 @@ FEWER = {"etf_personalization_rounds": 1, "etf_personalization_inner_steps": 2}
 FEWER |= {"flog_map_iters": 100, "pfedgm_local_epochs": 2, "pfedgm_lbfgs_rounds": 2}
 
 
+def accepts(algorithm, **options):
+    """Whether a method's client takes these options."""
+    try:
+        options_class(builtin_methods()[algorithm].client).parse(options)
+    except InputError:
+        return False
+    return True
+
+
 def brief(algorithm):
     """The options with which a built-in method runs quickly, and has a backbone if it needs one."""
     method = builtin_methods()[algorithm]

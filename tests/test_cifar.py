@@ -190,16 +190,16 @@ def test_real_python_2_batches_read_as_in_torchvision(real_data, monkeypatch, na
     sets = [theirs(root, train=train) for train in (True, False)]
     pool = CIFAR[name].read(root / folder)
     assert pool.class_names == sets[0].classes
-    assert pool.samples.y.tolist() == sets[0].targets + sets[1].targets
+    assert pool.y.tolist() == sets[0].targets + sets[1].targets
     images = np.concatenate([part.data for part in sets]).transpose(0, 3, 1, 2)
-    np.testing.assert_array_equal(pool.samples.x, images)
+    np.testing.assert_array_equal(pool.read(np.arange(len(pool.y))), images)
 
 
 def test_real_class_folders_and_binary_batches_agree(real_data):
     folders = CIFAR["cifar10"].read(real_data("cifar10-10k"))
     batches = CIFAR["cifar10"].read(real_data("formats") / "cifar-10-batches-bin")
-    label_of = {x.tobytes(): y for x, y in zip(folders.samples.x, folders.samples.y, strict=True)}
-    assert [label_of[x.tobytes()] for x in batches.samples.x] == batches.samples.y.tolist()
+    label_of = {x.tobytes(): y for x, y in zip(folders.read(slice(None)), folders.y, strict=True)}
+    assert [label_of[x.tobytes()] for x in batches.read(slice(None))] == batches.y.tolist()
     assert folders.class_names == batches.class_names
 
 

@@ -12,6 +12,7 @@ from flwr.server import Server, SimpleClientManager
 
 import fedbench
 from fedbench.data.npz import read_npz
+from fedbench.job import Job
 from fedbench.metrics import METRICS
 from fedbench.registry import builtin_methods
 from fedbench.runtime import journal
@@ -24,10 +25,13 @@ from fedbench.strategies.roster import Sampler
 from tests.devices import pretend_accelerator
 from tests.stock import StockProxy
 from tests.support import (
+    accepts,
     assert_predicts_its_counts,
     assert_same_run,
     brief,
+    checksums,
     command,
+    deployment,
     npz_federation,
     read_json,
     weights,
@@ -77,7 +81,7 @@ def options_of(data_root, tmp_path_factory):
             "batch_size": 16,
             "momentum": 0.9,
             "weight_decay": 0.001,
-            "learning_rate_decay": True,
+            "learning_rate_decay": accepts(algorithm, learning_rate_decay=True),
             **brief(algorithm),
             **more,
         }
@@ -96,8 +100,11 @@ def baseline(options_of, tmp_path_factory):
 @every_method
 def test_it_learns_the_digits(method, options_of, tmp_path):
     digits = {"dataset": "digits", "rounds": 8, "join_ratio": 1, "eval_gap": 99, "batch_size": 32}
-    metrics = fedbench.run(**options_of(method, tmp_path, **digits)).metrics
-    assert metrics["local_test_acc"] > 0.7
+    options = options_of(method, tmp_path, **digits)
+    metrics = fedbench.run(**options).metrics
+    # Augmentations that were made for photographs leave little of an 8×8 digit.
+    augments = Job.of([*options.items()]).client.image_option()
+    assert metrics["local_test_acc"] > (0.35 if augments else 0.7)
     assert metrics["global_balanced_test_acc"] > 0.3  # Chance is 0.1.
     assert all(0 <= metrics[key] <= 1 for key in METRICS)
 
@@ -110,9 +117,10 @@ def test_absent_classes_tiny_clients_and_clients_never_sampled(method, options_o
         write_npz(folder / f"train/{k}.npz", x, np.array(labels))
     write_npz(folder / "test/1.npz", x[:0], [])
     write_npz(folder / "test/2.npz", x[:1], [3])
-    options = options_of(method, tmp_path, dataset=folder, batch_size=10, rounds=3, eval_gap=1)
+    more = {"batch_size": 10, "rounds": 3, "eval_gap": 1, "seed": 40}
+    options = options_of(method, tmp_path, dataset=folder, **more)
     sampled = {k for step in range(3) for k in Sampler(7, 0.4, options["seed"])(step)}
-    assert {0, 1, 2} <= sampled != {*range(7)}
+    assert {0, 1, 2, 4} <= sampled and 3 not in sampled  # noqa: PT018
     result = fedbench.run(**options)
     assert np.isfinite([result.metrics[key] for key in (*METRICS, "train_loss")]).all()
     assert all(tensor.isfinite().all() for tensor in weights(result.path).values())
@@ -155,7 +163,7 @@ def test_only_the_seed_sets_the_random_numbers(method, options_of, baseline, tmp
     assert np.random.get_state()[1].tolist() == before[1]
     assert_same_run(result.path, baseline(method))
     other = fedbench.run(**options_of(method, tmp_path, seed=2))
-    assert other.metrics["train_loss"] != result.metrics["train_loss"]
+    assert checksums(deployment(other.path)) != checksums(deployment(result.path))
 
 
 @pytest.mark.parametrize(

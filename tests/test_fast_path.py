@@ -19,7 +19,7 @@ from fedbench.models.fast.folding import fold
 from fedbench.models.fast.rewrite import accelerate, dead_counts, full_state
 from fedbench.runtime.process import repeatable
 from fedbench.training import workspace
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import SGD
 from fedbench.training.tensors import weights_of
 from tests.support import message, npz_federation, read_json, weights
 

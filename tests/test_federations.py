@@ -28,7 +28,7 @@ def test_npz_folders_of_any_size_read_as_numpy_reads_them(tmp_path, seed):
     for k in range(len(sizes)):
         expected = np.load(tmp_path / "train" / f"{k}.npz", allow_pickle=True)["data"].item()
         np.testing.assert_equal(
-            vars(federation.shard(k, "train")), expected | {"normalisation": None}
+            vars(federation.shard(k, "train")), expected | {"normalisation": None, "noise": None}
         )
         counts = np.bincount(expected["y"], minlength=classes).tolist()
         assert federation.manifest.train_counts[k] == counts
@@ -68,7 +68,7 @@ def shift_labels(folder):
         (lambda f: (f / "test/1.npz").unlink(), "clients 0 to 2, but lacks test/1.npz"),
         (
             lambda f: (f / "global_test.npz").unlink(),
-            "no global_test.npz. With --global_test local",
+            "no global_test.npz. With --global_test pooled",
         ),
         (shift_labels, "expected labels from 0, found 1 to 4"),
         (lambda f: os.truncate(f / "train/2.npz", 200), "cannot read .*train/2.npz"),

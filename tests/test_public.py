@@ -31,7 +31,7 @@ SURFACE = {
 def test_the_public_names():
     assert {*fedbench.__all__} == {
         *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"),
-        *("Predictor", "FedGRCPredictor"),
+        *("Predictor", "FedGRCPredictor", "get_partition_dict"),
     }
     assert all(callable(getattr(fedbench, name)) for name in fedbench.__all__)
     assert fedbench.strategies.__all__ == SURFACE["strategies"]

@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
     if options.out.suffix.lower() != ".onnx":  # So that a slip cannot overwrite a run's files.
         raise InputError(f"--out {options.out} must end in .onnx")
     try:
-        export_onnx(open_run(parsed), options.client, options.view, options.out)
+        export_onnx(open_run(parsed, options), options.client, options.view, options.out)
     except OSError as error:
         raise InputError(f"cannot write --out: {error}") from None
     print(f"Wrote {options.out}, checked with onnxruntime.")

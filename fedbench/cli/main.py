@@ -10,11 +10,13 @@ from fedbench import __version__
 from fedbench.errors import InputError, RunError, suggestion
 
 COMMANDS = {
-    "prepare": "make the federation of a setting",
+    "prepare": "read data, and deal it to clients",
     "run": "run one experiment",
-    "predict": "label images with a client's predictor from a finished run",
+    "predict": "label images or rows with a client's predictor from a finished run",
     "export": "write a client's predictor as ONNX",
     "methods": "list the methods, with their options and citations",
+    "niid": "run an experiment with NIID-Bench's flags and protocol",
+    "partition-csv": "split a CSV file into one file for each party",
 }
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -29,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise InputError(f"there is no command {command!r}.{suggestion(command, COMMANDS)}")
-        import_module(f"fedbench.cli.{command}").main(arguments)
+        import_module(f"fedbench.cli.{command.replace('-', '_')}").main(arguments)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
@@ -40,7 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return FAILED
     except KeyboardInterrupt:
-        advice = " The same command with --resume continues the run." if command == "run" else ""
+        advice = (
+            " The same command with --resume continues the run."
+            if command in ("run", "niid")
+            else ""
+        )
         print(f"Interrupted.{advice}", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # As under `| head`: keep Python from flushing into it again.
@@ -60,7 +66,7 @@ def _stop(number: int, frame: object) -> None:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items())
+    commands = "\n".join(f"  {name:<15}{text}" for name, text in COMMANDS.items())
     return (
         "usage: fedbench COMMAND [FLAGS]\n\n"
         "A federated-learning benchmark on Flower and Ray.\n\n"

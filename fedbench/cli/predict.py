@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -20,40 +21,60 @@ class ChoiceOptions(Options):
     view: Literal["local", "global"] = option(
         "local", "the predictor that the protocol uses on that test set"
     )
+    model: str | None = option(None, "the run's package.module:factory, if it had one")
 
 
 class PredictOptions(ChoiceOptions):
     """Where it runs."""
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
+    decimal: Literal[".", ","] | None = option(None, "a table's decimal mark; by default found out")
 
 
-def open_run(parsed: Namespace, device: str = "cpu") -> Predictor:
+def open_run(parsed: Namespace, options: ChoiceOptions, device: str = "cpu") -> Predictor:
     """Load the predictors, and say what must be said about their method."""
-    predictor = Predictor.load(parsed.run, device)
+    predictor = Predictor.load(parsed.run, device, model=options.model)
     if predictor.caveat:
         print(f"note: {predictor.algorithm} here is {predictor.caveat}", file=sys.stderr)
     return predictor
 
 
 def main(argv: list[str]) -> None:
-    """Print a line for each image: its file, its label and the label's name."""
-    parser = Parser("fedbench predict", "Label images with one client's predictor.")
+    """Print a line for each image or row: where it is, its label and the label's name."""
+    parser = Parser("fedbench predict", "Label images or rows with one client's predictor.")
     parser.add_argument("run", metavar="RUN", help="a run folder, or its *_deployment.pt")
-    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="an image or a folder")
+    parser.add_argument(
+        "files",
+        metavar="FILE",
+        nargs="+",
+        type=Path,
+        help="an image, a folder of them, or a CSV or LIBSVM file",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, not tab-separated lines")
     parser.add_options(PredictOptions.model_fields)
     parsed = parser.read(argv)
     options = PredictOptions.parse(dict(parsed.pairs))
-    predictor = open_run(parsed, options.device)
-    files = [file for path in parsed.files for file in _images_at(path)]
-    labels = predictor._predict_files(files, options.client, options.view).tolist()
-    rows = [
-        {"file": str(file), "label": label, "name": predictor.class_names[label]}
-        for file, label in zip(files, labels, strict=True)
+    predictor = open_run(parsed, options, options.device)
+    rows: list[dict[str, object]] = [
+        place | {"label": label, "name": predictor.class_names[label]}
+        for place, label in _labels(predictor, parsed.files, options)
     ]
     lines = ("\t".join(map(_on_one_line, row.values())) for row in rows)
     print(json.dumps(rows, indent=2) if parsed.json else "\n".join(lines))
+
+
+def _labels(
+    predictor: Predictor, paths: list[Path], options: PredictOptions
+) -> Iterator[tuple[dict[str, object], int]]:
+    if len(predictor.input_shape) == 3:
+        files = [file for path in paths for file in _images_at(path)]
+        labels = predictor._predict_pictures(files, options.client, options.view).tolist()
+        yield from zip(({"file": str(file)} for file in files), labels, strict=True)
+        return
+    for path in paths:
+        inputs = predictor._read_rows(path, options.decimal)
+        labels = predictor.predict(inputs, options.client, view=options.view).tolist()
+        yield from (({"file": str(path), "row": i + 1}, label) for i, label in enumerate(labels))
 
 
 def _images_at(path: Path) -> list[Path]:

@@ -51,7 +51,9 @@ def main(argv: list[str]) -> None:
     if options.partition:
         Scheme.parse(options.partition)
     given = options.model_dump(include=set(Recipe.model_fields), exclude_unset=True)
-    request = Request(options, options.data_root, options.source, options.num_clients, options.seed, print, warn)
+    request = Request(
+        options, options.data_root, options.source, options.num_clients, options.seed, print, warn
+    )
     # A folder of the user's own may be called digits.
     own = options.source is None and expand(parsed.name).exists() and parsed.name.lower() != "fedrs"
     if (setting := find_setting(parsed.name)) and not own:
@@ -62,13 +64,19 @@ def main(argv: list[str]) -> None:
     describe(federation)
 
 
-def _setting(setting: Setting, given: dict[str, Any], options: PrepareOptions, request: Request) -> Federation:
+def _setting(
+    setting: Setting, given: dict[str, Any], options: PrepareOptions, request: Request
+) -> Federation:
     recipe = setting.recipe.model_copy(update=given)
     reading = options.model_dump(include=set(SourceOptions.model_fields), exclude_defaults=True)
     changed = recipe != setting.recipe or reading not in ({}, {"img_size": setting.img_size})
     if changed and options.out is None:
         raise InputError(f"with these flags it is not {setting.name} any more: give --out")
-    if setting.source == "fedrs" and changed and (reading or given.keys() - {"num_clients", "seed"}):
+    if (
+        setting.source == "fedrs"
+        and changed
+        and (reading or given.keys() - {"num_clients", "seed"})
+    ):
         raise InputError("FedRS comes with its clients: only --num_clients and --seed can change")
     out = options.out or prepared_path(options.data_root, setting.name)
     return prepare_setting(setting.model_copy(update={"recipe": recipe}), request, out)
@@ -77,7 +85,10 @@ def _setting(setting: Setting, given: dict[str, Any], options: PrepareOptions, r
 def _default_name(source: str, given: dict[str, Any]) -> str:
     """Name a federation after its source and whatever was asked of the recipe."""
     stem = Path(os.path.abspath(source)).name.partition(".")[0]  # noqa: PTH100 (links keep their name)
-    asked = (v if k == "partition" else f"{k.removeprefix('num_')}{v}" for k, v in sorted(given.items(), key=lambda kv: (kv[0] != "partition", kv[0])))
+    asked = (
+        v if k == "partition" else f"{k.removeprefix('num_')}{v}"
+        for k, v in sorted(given.items(), key=lambda kv: (kv[0] != "partition", kv[0]))
+    )
     return re.sub(r"[^\w.]+", "-", "_".join([stem or "data", *asked]))[:150]
 
 

@@ -61,7 +61,9 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
     return Sheet(path, header, rows, encoding)
 
 
-def _header(path: Path, text: str, separator: str, accept: Callable[[list[str]], bool]) -> Row | None:
+def _header(
+    path: Path, text: str, separator: str, accept: Callable[[list[str]], bool]
+) -> Row | None:
     for row in _top(path, text, separator):
         cells = list(row.cells)
         while not cells[-1]:

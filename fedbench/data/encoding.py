@@ -1,5 +1,6 @@
 """Turn the columns of a table into a model's input, by what was fitted on the training rows."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +19,9 @@ MOST_CATEGORIES = 500
 
 def category(text: str) -> str:
     """Return what different spellings of one word have in common; "" if it is missing."""
-    return "" if is_missing(text) else " ".join(normalize("NFC", text).casefold().split())
+    word = " ".join(normalize("NFC", text).casefold().split())
+    # A data frame turns a column of codes into floats as soon as one is missing.
+    return "" if is_missing(word) else re.sub(r"^(-?\d+)\.0$", r"\1", word)
 
 
 class Column(BaseModel):

@@ -51,6 +51,8 @@ def _keywords(arguments: str) -> dict[str, Any]:
     if not isinstance(call, ast.Call) or call.args:
         raise ValueError("write its arguments as name=value,...")
     return {
-        str(word.arg): word.value.id if isinstance(word.value, ast.Name) else ast.literal_eval(word.value)
+        str(word.arg): word.value.id
+        if isinstance(word.value, ast.Name)
+        else ast.literal_eval(word.value)
         for word in call.keywords
     }

@@ -38,7 +38,11 @@ def with_noise(
     rows, columns = (slice(start, start + noise.side) for start in (noise.top, noise.left))
     for chunk in chunks:
         raw = chunk.dtype == np.uint8
-        x = (chunk.astype(np.float32) / np.float32(given.scale) - mean) / std if raw else chunk.copy()
+        x = (
+            (chunk.astype(np.float32) / np.float32(given.scale) - mean) / std
+            if raw
+            else chunk.copy()
+        )
         patch = x[..., rows, columns]
         patch += noise.std * random.standard_normal(patch.shape) / std
         yield x

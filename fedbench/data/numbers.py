@@ -82,8 +82,8 @@ class Notation:
             value = math.nan if is_missing(cell := row.cells[j]) else self.parse(cell)
             if value is None or abs(value) > 1e150:
                 raise InputError(
-                    f"{path}, line {row.line}, column {j + 1}: {cell[:60]!r} is not a finite number "
-                    f"with the decimal mark {self.decimal!r}.{advice}"
+                    f"{path}, line {row.line}, column {j + 1}: {cell[:60]!r} is not a finite "
+                    f"number with the decimal mark {self.decimal!r}.{advice}"
                 )
             values.append(value)
         return values

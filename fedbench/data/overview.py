@@ -22,12 +22,21 @@ def printable(name: str, most: int) -> str:
 def label_table(manifest: Manifest) -> str:
     """Return each client's training samples of each class, as far as a screen holds them."""
     counts, names = np.array(manifest.train_counts), manifest.client_names
-    rows = [["client", "total", "classes", *(printable(n, 10) for n in manifest.class_names[:_MOST_COLUMNS])]]
+    rows = [
+        [
+            "client",
+            "total",
+            "classes",
+            *(printable(n, 10) for n in manifest.class_names[:_MOST_COLUMNS]),
+        ]
+    ]
     for k, own in enumerate(counts[:_MOST_ROWS]):
         name = f"{k} {printable(names[k], 16)}" if names and names[k] != str(k) else str(k)
         rows.append([name, *map(str, (own.sum(), np.count_nonzero(own), *own[:_MOST_COLUMNS]))])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [" ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    lines = [
+        " ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
     if len(counts) > _MOST_ROWS or manifest.num_classes > _MOST_COLUMNS:
         lines.append("The picture and manifest.json have the rest.")
     return "\n".join(lines)
@@ -40,10 +49,19 @@ def draw_labels(manifest: Manifest, path: Path) -> None:
 
     counts = np.array(manifest.train_counts)
     size = np.clip(np.array(counts.shape[::-1]) * 0.3, 3, 11) + np.array([2.5, 1.5])
-    with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings(action="ignore"):
+    with (
+        rc_context({"text.parse_math": False, "text.usetex": False}),
+        warnings.catch_warnings(action="ignore"),
+    ):
         figure = Figure(figsize=tuple(size), dpi=120, layout="constrained")
         axes = figure.subplots()
-        image = axes.imshow(np.ma.masked_equal(counts, 0), cmap="viridis_r", vmin=0, aspect="auto", interpolation="nearest")
+        image = axes.imshow(
+            np.ma.masked_equal(counts, 0),
+            cmap="viridis_r",
+            vmin=0,
+            aspect="auto",
+            interpolation="nearest",
+        )
         figure.colorbar(image, label="training samples")
         axes.set(xlabel="class", ylabel="client", title=printable(manifest.partition, 60))
         clients = manifest.client_names or [str(k) for k in range(len(counts))]

@@ -217,7 +217,9 @@ def _first_classes(num_classes: int, num_clients: int, each: int) -> NDArray[np.
             f"{num_clients} clients with {each} classes each cannot hold all {num_classes}: "
             f"use --num_clients {math.ceil(num_classes / each)} or more"
         )
-    marks: NDArray[np.bool_] = np.arange(num_classes)[:, None] == np.arange(num_clients) % num_classes
+    marks: NDArray[np.bool_] = (
+        np.arange(num_classes)[:, None] == np.arange(num_clients) % num_classes
+    )
     return marks
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,9 @@ def prepare(source: str, request: Request, recipe: Recipe, out: Path) -> Prepare
     """Write a federation of any source to `out`."""
     with preparing(source, out) as stack:
         pool = adjusted(open_source(source, request, stack), request.options)
-        return write_plan(pool, plan(pool, recipe, request.warn), out, Path(source).name, request.warn)
+        return write_plan(
+            pool, plan(pool, recipe, request.warn), out, Path(source).name, request.warn
+        )
 
 
 def prepare_setting(setting: Setting, request: Request, out: Path) -> PreparedFederation:
@@ -64,13 +67,17 @@ def prepare_missing(
     """Write a setting's federation to its default place."""
     out = prepared_path(data_root, setting.name)
     say(f"Preparing {setting.name} in {out}")
-    return prepare_setting(setting, Request(SourceOptions(), data_root, None, None, 0, say, say), out)
+    return prepare_setting(
+        setting, Request(SourceOptions(), data_root, None, None, 0, say, say), out
+    )
 
 
 def deal(pool: Pool, setting: Setting, out: Path, warn: Warn = print) -> PreparedFederation:
     """Deal by a setting's recipe, sorted by content so that every lossless copy gives the same."""
     images = chain.from_iterable(pool.chunks(np.arange(len(pool.y))))
-    keys = [(int(y), hashlib.sha256(x.tobytes()).digest()) for x, y in zip(images, pool.y, strict=True)]
+    keys = [
+        (int(y), hashlib.sha256(x.tobytes()).digest()) for x, y in zip(images, pool.y, strict=True)
+    ]
     pool = pool.take(np.array(sorted(range(len(keys)), key=keys.__getitem__)))
     return write_plan(pool, plan(pool, setting.recipe, warn), out, setting.source, warn, setting)
 
@@ -109,7 +116,9 @@ def write_plan(
     def stream(parts: list[tuple[Index, Noise | None]], number: int = 0) -> Stream:
         random = np.random.RandomState([recipe.seed, number])
         chunks = (
-            with_noise(pool.chunks(at), noise, pool.normalisation, random) if noise else pool.chunks(at)
+            with_noise(pool.chunks(at), noise, pool.normalisation, random)
+            if noise
+            else pool.chunks(at)
             for at, noise in parts
         )
         return Stream(np.concatenate([pool.y[at] for at, _ in parts]), chain.from_iterable(chunks))
@@ -121,7 +130,7 @@ def write_plan(
     elif noises:
         step = 1 if recipe.noisy_test == "copies" else len(noises)
         shared = [(made.global_test[k % step :: step], noise) for k, noise in enumerate(noises)]
-    facts = recipe.model_dump() | {"source": source, "samples": len(pool.y)}
+    facts: dict[str, Any] = recipe.model_dump() | {"source": source, "samples": len(pool.y)}
     inferred = "inferred recipe: " if setting and setting.inferred else ""
     description = Description(
         setting=setting.name if setting else None,

@@ -95,7 +95,9 @@ class PreparedFederation(Federation):
         if manifest.global_counts is not None:
             sizes[_GLOBAL_TEST] = sum(manifest.global_counts)
         for stem, n in sizes.items():
-            inputs = ("x.npz", 0) if manifest.sparse else ("x.npy", n * math.prod(manifest.input_shape))
+            inputs = (
+                ("x.npz", 0) if manifest.sparse else ("x.npy", n * math.prod(manifest.input_shape))
+            )
             for suffix, least in (inputs, ("y.npy", n * 8)):
                 file = self.path / f"{stem}_{suffix}"
                 if not file.is_file() or file.stat().st_size <= least:
@@ -167,7 +169,10 @@ def write_federation(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     federation = PreparedFederation.open(path)
-    if federation.manifest.digest != manifest.digest or federation.manifest.class_names != manifest.class_names:
+    if (
+        federation.manifest.digest != manifest.digest
+        or federation.manifest.class_names != manifest.class_names
+    ):
         raise InputError(
             f"{path} holds a different federation. Delete it, or choose another --out."
         )
@@ -175,7 +180,7 @@ def write_federation(
 
 
 def _write_inputs(stem: Path, stream: Stream, digest: Digest) -> Inputs:
-    """Write the pieces as one file, holding one at a time unless they are sparse. Return the first."""
+    """Write the pieces as one file, and return the first. Only sparse ones are held together."""
     first = next(chunks := iter(stream.chunks))
     shape = (len(stream.y), *first.shape[1:])
     digest.add(f"{shape}{first.dtype}")

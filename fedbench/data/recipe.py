@@ -33,7 +33,9 @@ class Recipe(Options):
     local_test_share: float = option(
         0.25, "each client's test share, unless it comes with a split; 0 for none", ge=0, lt=1
     )
-    noise: float = option(0.0, "the deviation of Gaussian noise on pixels from 0 to 1", ge=0, le=100)
+    noise: float = option(
+        0.0, "the deviation of Gaussian noise on pixels from 0 to 1", ge=0, le=100
+    )
     noise_type: Literal["level", "space"] = option(
         "level", "client i of N gets i/(N − 1) of it, or all of it in a patch of its own"
     )
@@ -90,7 +92,9 @@ def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
     else:
         of_rest = None if pool.owners is None else pool.owners[rest]
         asked = recipe.num_clients, recipe.min_samples, random
-        members = [rest[own] for own in scheme.deal(Dealt(pool.y[rest], of_rest, pool.class_names, *asked))]
+        members = [
+            rest[own] for own in scheme.deal(Dealt(pool.y[rest], of_rest, pool.class_names, *asked))
+        ]
         if lost := len(rest) - sum(map(len, members)):
             warn(f"--partition {text} leaves {lost} of {len(rest)} samples unused")
     splits = [
@@ -115,7 +119,11 @@ def _check(made: Plan, pool: Pool, warn: Warn) -> None:
     if not len(made.global_test):
         share = "local" if made.recipe.global_test == "pooled" else "global"
         raise InputError(f"no sample is left for the global test set: raise --{share}_test_share")
-    for where, positions in (("training", np.concatenate(made.train)), ("global test", made.global_test)):
+    for where, positions in (
+        ("training", np.concatenate(made.train)),
+        ("global test", made.global_test),
+    ):
         absent = np.setdiff1d(np.arange(len(pool.class_names)), pool.y[positions])
         if len(absent):
-            warn(f"there is no {where} sample of class {listing(pool.class_names[c] for c in absent)}")
+            missed = listing(pool.class_names[c] for c in absent)
+            warn(f"there is no {where} sample of class {missed}")

@@ -60,7 +60,9 @@ class Scheme:
         usage, pattern = FORMS[name]
         found = re.fullmatch(pattern, colon + rest, re.IGNORECASE | re.ASCII)
         if not found or (":A" in usage and not 1e-6 <= float(found[1] or 1) <= 1e9):
-            needs = ", with a positive number A" * (":A" in usage) + ", with K from 1" * (":K" in usage)
+            needs = ", with a positive number A" * (":A" in usage) + ", with K from 1" * (
+                ":K" in usage
+            )
             raise InputError(f"--partition {text}: write it as {usage}{needs}")
         return cls(name, found.groups())
 
@@ -124,7 +126,9 @@ def _count_table(file: str, what: Dealt) -> NDArray[np.float64]:
     else:
         columns, rows = list(range(len(header)))[-len(names) :], [sheet.header, *rows]
     notation = Notation.of(sheet.path, rows, columns)
-    table = np.nan_to_num(np.array([notation.column(sheet.path, rows, j) for j in columns]).T)
+    table: NDArray[np.float64] = np.nan_to_num(
+        np.array([notation.column(sheet.path, rows, j) for j in columns]).T
+    )
     if not len(table) or table.min() < 0:
         raise InputError(f"{file} needs a row of counts for each client, and none may be negative")
     if (count := what.num_clients or len(table)) > len(table):

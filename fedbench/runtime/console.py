@@ -10,7 +10,7 @@ from rich import box, progress
 from rich.console import Console as Screen
 from rich.table import Table
 
-from fedbench.metrics import METRICS
+from fedbench.metrics import METRICS, Evaluation
 
 
 class Console:
@@ -82,6 +82,16 @@ class Console:
 def percent(value: float | None, decimals: int) -> str:
     """Format a fraction, or say that it is undefined."""
     return "N/A" if value is None or math.isnan(value) else f"{100 * value:.{decimals}f}"
+
+
+def other_figures(row: Evaluation) -> str:
+    """Format the scalars of an evaluation, and without local test sets its plain accuracies."""
+    accuracies = {"train_acc": "train accuracy", "global_test_acc": "test accuracy"}
+    figures = row.extras
+    shown = [f"{key} {value:.4g}" for key, value in figures.items() if key not in accuracies]
+    if not row.counts.local_total.any():
+        shown += [f"{name} {percent(figures[key], 2)}" for key, name in accuracies.items()]
+    return "".join(f"  {text}" for text in shown)
 
 
 def _clock(seconds: float) -> str:

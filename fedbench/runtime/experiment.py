@@ -14,7 +14,7 @@ from fedbench.data.locate import incompleteness, open_dataset
 from fedbench.data.settings import find_setting, settings
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.job import Job, Pairs, all_fields
-from fedbench.models.architectures import build_model
+from fedbench.models.architectures import build_model, default_name
 from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
@@ -22,6 +22,7 @@ from fedbench.registry import builtin_methods
 from fedbench.runtime.console import Console
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
+from fedbench.storage.pretrained import Pretrained
 from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.strategies.head import HeadOptions
@@ -31,16 +32,7 @@ from fedbench.strategies.head import HeadOptions
 _INCIDENTAL = {
     *("runtime", "workers", "resume", "quiet", "ckpt_every", "device", "device_id"),
     *("algorithm", "dataset", "data_root", "output_root", "backbone_ckpt", "backbone"),
-    *("preset", "save_predictors"),
-}
-#: The reference writes these constants, and scripts made for it may look for them.
-_REFERENCE_CONSTANTS = {
-    "client_drop_rate": 0.0,
-    "train_slow_rate": 0.0,
-    "send_slow_rate": 0.0,
-    "time_threthold": 10000,
-    "random_join_ratio": False,
-    "save_eval_detail": True,
+    *("preset", "save_predictors", "pretrained"),
 }
 
 
@@ -51,6 +43,7 @@ class Experiment:
     job: Job
     setting: str
     federation: Federation
+    pretrained: Pretrained | None = None
     backbone: Backbone | None = None
 
     @classmethod
@@ -59,22 +52,18 @@ class Experiment:
         asked = Job.of(pairs, console.warn).run
         name, federation = open_dataset(asked.dataset, asked.data_root, console.say)
         manifest = federation.manifest
-        sizes = {
-            "num_classes": manifest.num_classes,
-            "num_clients": manifest.num_clients,
-            "img_size": manifest.input_shape[-1] if manifest.input_shape else 0,
-        }
+        sizes = {key: getattr(manifest, key) for key in ("num_classes", "num_clients", "img_size")}
         for key, found in sizes.items():
             if (given := getattr(asked, key)) not in (None, found):
-                raise InputError(
-                    f"--{key} {given} contradicts {federation.path}, which has {found}"
-                )
-        if manifest.global_counts is None and asked.global_test == "file":
-            raise InputError(
-                f"{federation.path} has no global_test.npz. With --global_test local each client's "
-                "own test set stands in, which changes every metric but Local and L@25."
-            )
-        job = Job.of([*pairs, *sizes.items()], setting=settings().get(manifest.setting or ""))
+                has = found or "no images"
+                raise InputError(f"--{key} {given} contradicts {federation.path}, which has {has}")
+        setting = settings().get(manifest.setting or "")
+        model = Job.of(pairs, setting=setting).run.model or default_name(manifest.input_shape)
+        job = Job.of([*pairs, *sizes.items(), ("model", model)], setting=setting)
+        _check_test_sets(job.run.global_test, federation)
+        shape = manifest.input_shape
+        if (user := job.client.image_option()) and (len(shape) != 3 or shape[0] not in (1, 3)):
+            raise InputError(f"{user} needs grey or RGB images, but samples are {list(shape)}")
         absent = [
             str(c) for c, n in enumerate(zip(*manifest.train_counts, strict=True)) if not any(n)
         ]
@@ -83,7 +72,10 @@ class Experiment:
                 f"{job.method.__name__} needs a training sample of every class, "
                 f"and no client has one of class {listing(absent)}"
             )
-        return cls(job, name, federation)._with_backbone()
+        pretrained = (
+            Pretrained.open(source, console.say) if (source := job.run.pretrained) else None
+        )
+        return cls(job, name, federation, pretrained)._with_backbone()
 
     def _with_backbone(self) -> "Experiment":
         """Find and check the backbone, if this is a head on another run's."""
@@ -132,43 +124,60 @@ class Experiment:
         name = "_".join([*source, self.algorithm, self.job.run.goal])
         return RunFolder(self.job.run.output_root, self.setting, self.job.strategy.seed, name)
 
-    def model(self, *, with_backbone: bool = False) -> Model:
-        """Build the initial model. Only the server reads the backbone's file."""
+    def model(self, seed: int | None = None, *, with_backbone: bool = False) -> Model:
+        """Build the initial model, or one from another seed. Only the server reads a backbone."""
         manifest, job = self.federation.manifest, self.job
-        model = build_model(
-            job.run.model, manifest.input_shape, manifest.num_classes, job.strategy.seed
-        )
+        seed = job.strategy.seed if seed is None else seed
+        model = build_model(job.run, manifest.input_shape, manifest.num_classes, seed)
+        if self.pretrained:
+            self.pretrained.load_into(model)
         if with_backbone and self.backbone:
             self.backbone.load_into(model)
         if not job.run.fast_path:
             return model
         # Somebody else's method may add noise, prune or clip, and one scalar cannot stand for that.
-        return accelerate(
-            model, manifest.input_shape, crop=job.method in builtin_methods().values()
-        )
+        crop = job.method in builtin_methods().values() and not job.client.moves_dead_taps_unevenly
+        return accelerate(model, manifest.input_shape, crop=crop)
 
     def strategy(self, model: Model) -> EvaluationStrategy:
         """Build the method's strategy around `model`, inside the evaluation."""
         job = self.job
-        job.client.shortest_batch(model)  # Refuse now what every client would refuse.
         method = job.method(model, self.federation.manifest.num_clients, **dict(job.strategy))
         return EvaluationStrategy(method, **dict(job.evaluation))
 
-    def warnings(self, model: Model) -> list[str]:
-        """Return what a user should know before trusting the results."""
-        manifest, fewest = self.federation.manifest, self.job.client.fewest_samples(model)
+    def review(self, model: Model) -> list[str]:
+        """Refuse a model that the method cannot use. Return what a user should know of the run."""
+        manifest, job = self.federation.manifest, self.job
+        client, fewest = job.method.client, job.client.fewest_samples(model)
+        if client.needs_backbone and not any(p.requires_grad for p in model.base.parameters()):
+            raise InputError(f"{self.algorithm} trains a backbone, and {job.run.model} has none")
+        method = self.strategy(model).strategy
+        whole = method.shares_backbone and method.state["model"].keys() == model.state_dict().keys()
+        if job.run.dissimilarity and not whole:
+            raise InputError(f"--dissimilarity needs a global model, and {self.algorithm} has none")
         found = [text for text in (incompleteness(manifest), self._leak_warning) if text]
+        found += method.review(job.client)
+        if (user := job.client.image_option()) and manifest.normalisation is None:
+            found.append(
+                f"{user} needs the range of the pixels, which this data does not record: it takes "
+                "[−1, 1]. For the reference's files, name their setting as --dataset."
+            )
         idle = [k for k, counts in enumerate(manifest.train_counts) if sum(counts) < fewest]
-        if idle and not self.backbone and not self.job.method.client.pools_data:
+        if idle and not self.backbone and not client.pools_data:
+            fate = (
+                "leave the model unchanged, at their full weight"
+                if client.weighs_when_idle
+                else "are left out"
+            )
             found.append(
                 f"{len(idle)} clients have fewer than {fewest} training samples, so they take no "
-                f"step and leave the model unchanged, at their full weight: {listing(idle, 50)}"
+                f"step and {fate}: {listing(idle, 50)}"
             )
         return found
 
     @property
     def _leak_warning(self) -> str | None:
-        inferred = "alpha" in self.federation.manifest.recipe
+        inferred = self.federation.manifest.partition.startswith("inferred")
         if not (inferred and self.backbone and not self.backbone.knows_its_data):
             return None
         return (
@@ -181,6 +190,7 @@ class Experiment:
         values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
         values["algorithm_class"] = f"{self.job.method.__module__}:{self.job.method.__qualname__}"
         values["data_digest"] = self.federation.manifest.digest
+        values["pretrained_sha256"] = self.pretrained and self.pretrained.sha256
         return values | ({"backbone_sha256": self.backbone.sha256} if self.backbone else {})
 
     def config(self, device: str, gpu: str) -> dict[str, Any]:
@@ -190,7 +200,7 @@ class Experiment:
         return {
             **flags,
             **job.values(),
-            **_REFERENCE_CONSTANTS,
+            "save_eval_detail": True,  # The reference writes it, and its scripts may look for it.
             **self.identity(),
             "dataset": self._dataset_name,
             "global_rounds": job.strategy.rounds - 1,
@@ -209,6 +219,17 @@ class Experiment:
             "data_warning": incompleteness(self.federation.manifest),
             **environment(gpu),
         }
+
+
+def _check_test_sets(asked: str, federation: Federation) -> None:
+    manifest = federation.manifest
+    if asked == "file" and manifest.global_counts is None:
+        raise InputError(
+            f"{federation.path} has no global_test.npz. With --global_test pooled, the union of "
+            "the local test sets stands in."
+        )
+    if asked != "file" and not any(map(any, manifest.test_counts)):
+        raise InputError(f"--global_test {asked}: {federation.path} has no local test sets")
 
 
 def _inherited(backbone: Backbone, fact: str, default: Any) -> Any:

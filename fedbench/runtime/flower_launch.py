@@ -54,6 +54,8 @@ def run_on_flower(experiment: Experiment, allocation: Allocation, console: Conso
     options = job.values() | {"device": allocation.device}
     if job.run.dataset.startswith("~"):  # The server has another HOME.
         options["dataset"] = str(expand(job.run.dataset))
+    if experiment.pretrained:
+        options["pretrained"] = str(experiment.pretrained.path)
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)}
     variables["XDG_CACHE_HOME"] = str(cache_folder().parent)
     follower = _Follower(console)

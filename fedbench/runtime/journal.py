@@ -66,7 +66,9 @@ class Journal:
         groups = {name: tensors_of(arrays) for name, arrays in self._method.state.groups.items()}
         model = full_state(self._model, groups.pop("model"))
         facts = {key: self._config[key] for key in (*FACTS, "shares_backbone")}
-        save_checkpoint(path, model, step=step, server_state=groups, **facts)
+        save_checkpoint(
+            path, model, step=step, server_state=groups | self._method.state.scalars, **facts
+        )
 
     def _write_resume_point(self) -> None:
         """Write clients' new states, then the file that names them, then drop the old ones."""

@@ -71,8 +71,7 @@ def ready(experiment: Experiment, console: Console) -> Model | None:
         folder.tidy()
         return None
     model = experiment.model(with_backbone=True)
-    experiment.strategy(model)  # It checks its own options.
-    for warning in experiment.warnings(model):
+    for warning in experiment.review(model):
         console.warn(warning)
     return model
 

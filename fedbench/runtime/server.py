@@ -10,12 +10,15 @@ from flwr.common import Code, FitIns
 from flwr.server import History, Server
 from flwr.server.client_proxy import ClientProxy
 
+from fedbench.config import ModelOptions
 from fedbench.errors import InputError, RoundError, RunError
-from fedbench.messages import TRAIN
+from fedbench.messages import GRADIENT, TRAIN, Bundle, Key
 from fedbench.metrics import METRICS
 from fedbench.models.model import Model
-from fedbench.runtime.console import Console, percent
+from fedbench.parameters import ArrayParameters
+from fedbench.runtime.console import Console, other_figures, percent
 from fedbench.runtime.dispatch import dispatch
+from fedbench.runtime.dissimilarity import dissimilarity
 from fedbench.runtime.experiment import Experiment, environment
 from fedbench.runtime.journal import FACTS, Journal
 from fedbench.runtime.process import repeatable
@@ -27,8 +30,8 @@ from fedbench.strategies.base import Exchange
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.strategies.replies import Reply
 
-#: Each may hold a whole backbone.
-_PREDICTORS_AT_ONCE = 20
+#: Predictors or gradients under way. Each may hold a whole backbone.
+_AT_ONCE = 20
 
 
 class RunServer(Server):
@@ -142,13 +145,39 @@ class RunServer(Server):
         results = self._ask("evaluate", calls, exchange, server_round, timeout)
         loss, metrics = self.strategy.aggregate_evaluate(server_round, results, [])
         row = self.strategy.evaluations[-1]
+        if self._experiment.job.run.dissimilarity:
+            row.scalars.update(dissimilarity(self._gradients(exchange, server_round, timeout)))
         traffic.down([(ins.parameters, ins.config) for _, ins in calls], broadcast=row.final)
         self._transport.commit(self._method.tags)
         history.add_loss_distributed(server_round, loss)
         history.add_metrics_distributed(server_round, metrics)
         scores = (f"{name} {percent(float(metrics[key]), 1)}" for key, name in METRICS.items())
         when = "at the end" if row.final else f"before round {row.step}"
-        self._console.say(f"{when}: {'  '.join(scores)}  loss {loss:.3f}")
+        self._console.say(f"{when}: {'  '.join(scores)}  loss {loss:.3f}{other_figures(row)}")
+
+    def _gradients(
+        self, exchange: Exchange, server_round: int, timeout: float | None
+    ) -> Iterator[Reply]:
+        arrays, orders = Bundle({Key.PHASE: GRADIENT}, model=self._method.state["model"]).pack()
+        ins, nodes = FitIns(ArrayParameters.of(arrays), orders), self._method.roster.nodes
+        return self._one_by_one(
+            [(node, ins) for node in nodes.values()], exchange, server_round, timeout
+        )
+
+    def _one_by_one(
+        self,
+        calls: list[tuple[ClientProxy, FitIns]],
+        exchange: Exchange,
+        server_round: int,
+        timeout: float | None,
+    ) -> Iterator[Reply]:
+        """Yield large replies in client order, asking a few clients at a time."""
+        id_of = self._method.roster.id_of
+        calls = sorted(calls, key=lambda call: id_of(call[0]))
+        for start in range(0, len(calls), _AT_ONCE):
+            some = calls[start : start + _AT_ONCE]
+            for node, result in self._ask("fit", some, exchange, server_round, timeout):
+                yield Reply(id_of(node), result)
 
     def _save_predictors(self, config: dict[str, Any], timeout: float | None) -> None:
         """Send the last evaluation's message once more, as a `fit`, which can return arrays."""
@@ -157,18 +186,19 @@ class RunServer(Server):
         assert exchange is not None
         writer = DeploymentWriter(self._model, folder.spool)
         calls = method.instructions(exchange, method.participants(exchange))
-        calls.sort(key=lambda call: method.roster.id_of(call[0]))
-        for start in range(0, len(calls), _PREDICTORS_AT_ONCE):
-            chunk = calls[start : start + _PREDICTORS_AT_ONCE]
-            some = [(node, FitIns(download, orders)) for node, download, orders in chunk]
-            for node, result in self._ask("fit", some, exchange, last, timeout):
-                reply = Reply(method.roster.id_of(node), result)
-                writer.add(reply.upload, method.download(exchange, reply.client_id))
+        asked = [(node, FitIns(download, orders)) for node, download, orders in calls]
+        for reply in self._one_by_one(asked, exchange, last, timeout):
+            writer.add(reply.upload, method.download(exchange, reply.client_id))
         manifest = self._experiment.federation.manifest
         writer.write(
             folder.deployment,
             **{key: config[key] for key in (*FACTS, "predictor", "fast_path", "threads")},
-            **manifest.model_dump(include={"class_names", "input_shape", "normalisation"}),
+            **manifest.model_dump(
+                include={"class_names", "input_shape", "normalisation", "columns"}
+            ),
+            architecture=self._experiment.job.run.model_dump(
+                include=set(ModelOptions.model_fields)
+            ),
         )
 
     def _ask(

@@ -24,11 +24,14 @@ class Worker:
     def __init__(self, experiment: Experiment, device: str) -> None:
         self._job, self._federation = experiment.job, experiment.federation
         self._workspace = Workspace(experiment.model().to(device), fast=self._job.run.fast_path)
+        self._build = experiment.model
         self._shard = lru_cache(_CACHED_SHARDS)(self._federation.shard)
         self._pooled = cache(self._federation.pooled)
 
     @cached_property
     def _global_test(self) -> Samples | None:
+        if self._job.run.global_test == "pooled":
+            return self._federation.pooled("test")
         return self._federation.global_test() if self._job.run.global_test == "file" else None
 
     def client(self, client_id: int, store: StateStore) -> Client:
@@ -37,6 +40,7 @@ class Worker:
         data = ClientData(train, test, self._global_test)
         options = dict(self._job.client)
         client = self._job.method.client(client_id, self._workspace, data, store=store, **options)
+        client.build = self._build
         if client.pools_data:
             client.pooled = self._pooled
         return client

@@ -59,7 +59,10 @@ def export_onnx(predictor: Predictor, client_id: int, view: View, out: Path) -> 
         node.ClearField("metadata_props")  # They hold this machine's paths.
     facts = {"algorithm": predictor.algorithm, "caveat": predictor.caveat, "view": view}
     facts["client_id"] = str(client_id)
-    facts |= {key: json.dumps(predictor._stored[key]) for key in ("class_names", "normalisation")}
+    facts |= {
+        key: json.dumps(predictor._stored[key])
+        for key in ("class_names", "normalisation", "columns")
+    }
     for key, value in facts.items():
         proto.metadata_props.add(key=key, value=value)
     content = proto.SerializeToString()

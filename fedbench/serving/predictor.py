@@ -10,14 +10,20 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from fedbench.data.samples import Normalisation, Samples
+from fedbench.config import ModelOptions
+from fedbench.data.encoding import Column, encode
+from fedbench.data.samples import Inputs, Normalisation, Samples
 from fedbench.data.sources.images import read_pictures
+from fedbench.data.sources.libsvm import read_libsvm_rows
+from fedbench.data.sources.tables import read_rows, values_in
 from fedbench.errors import InputError
 from fedbench.files import expand
 from fedbench.heads import Head
 from fedbench.messages import Array
+from fedbench.models import factories
 from fedbench.models.architectures import build_model
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
@@ -29,6 +35,10 @@ from fedbench.storage.tensor_files import load_checked
 from fedbench.training.workspace import FEATURE_BATCH, Extractor
 
 View = Literal["local", "global"]
+_NOT_RAW = (
+    "this run's data came normalised, in a way that it does not record, so its predictors take "
+    "floats normalised alike, not raw pixels"
+)
 
 
 class Predictor:
@@ -38,11 +48,11 @@ class Predictor:
         algorithm: the method's name.
         caveat: what must be said beside its results, if anything.
         class_names: the name of each label.
-        input_shape: that of one input, as (channels, height, width).
+        input_shape: that of one input, as (channels, height, width) or (features,).
         num_clients: the clients are 0 to `num_clients` − 1.
     """
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, model: str | None) -> None:
         self._path, self._device, self._stored = path, device, read_deployment(path)
         self.algorithm: str = self._stored["algorithm"]
         self.caveat: str = self._stored["caveat"]
@@ -51,12 +61,29 @@ class Predictor:
         self.num_clients = len(self._stored["clients"])
         given = self._stored["normalisation"]
         self._normalisation = Normalisation(**given) if given else None
+        self._columns = [Column(**column) for column in self._stored["columns"] or []]
+        self._architecture = ModelOptions.parse(self._stored["architecture"])
+        own = str(self._architecture.model)
+        if ":" in own and own != model and own not in factories.named:
+            raise InputError(
+                f"{path} needs the model of {own}, and a file never causes an import. If you trust "
+                "that code, name it yourself, as `model=` or --model."
+            )
         self._running_model = lru_cache(maxsize=1)(self._on_device)
         builtin_methods()  # This imports the classes of their heads.
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Self:
-        """Open a run folder, or its `*_deployment.pt`. Backbones are read only when used."""
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: str | torch.device = "cpu",
+        *,
+        model: str | None = None,
+    ) -> Self:
+        """Open a run folder, or its `*_deployment.pt`. Backbones are read only when used.
+
+        If the run's model was `package.module:factory`, repeat that as `model`.
+        """
         file = expand(path)
         if file.is_dir():
             found = list(file.glob("*_deployment.pt"))
@@ -66,11 +93,11 @@ class Predictor:
                     "finishes, unless it has --save_predictors false."
                 )
             file = found[0]
-        return cls(file, _find_device(str(device)))
+        return cls(file, _find_device(str(device)), model)
 
     def predict(
         self,
-        images: Tensor | Array,
+        images: Any,
         client_id: int,
         batch_size: int = FEATURE_BATCH,
         *,
@@ -83,31 +110,41 @@ class Predictor:
 
         Args:
             images: [n, channels, height, width]. Floats are taken as normalised, uint8 as raw.
+                For other data, [n, features], dense or sparse. If the data was a table, also a
+                data frame or a dict of its raw columns.
             client_id: whose predictor to use.
             batch_size: images in a forward pass. Other sizes can change the rounding.
             view: the predictor that the protocol uses on the `local` or the `global` test set.
         """
         return self._predict(self._inputs(images), self._normalisation, client_id, batch_size, view)
 
-    def _predict_files(self, files: Sequence[Path], client_id: int, view: View) -> Tensor:
+    def _predict_pictures(self, files: Sequence[Path], client_id: int, view: View) -> Tensor:
         """Label image files, whose pixels run to 255 whatever the training data's did."""
-        pixels = self._inputs(read_pictures(files, self.input_shape))
-        assert self._normalisation is not None
-        normalisation = replace(self._normalisation, scale=255.0)
-        return self._predict(pixels, normalisation, client_id, FEATURE_BATCH, view)
+        if self._normalisation is None:
+            raise InputError(_NOT_RAW)
+        pixels, normalisation = read_pictures(files, self.input_shape), self._normalisation
+        return self._predict(
+            pixels, replace(normalisation, scale=255.0), client_id, FEATURE_BATCH, view
+        )
+
+    def _read_rows(self, file: Path, decimal: str | None) -> Inputs:
+        """Read the inputs in a CSV file, or for data that was no table in a LIBSVM file."""
+        if self._columns:
+            return encode(self._columns, read_rows(file, self._columns, decimal))
+        return read_libsvm_rows(file, self.input_shape[0])
 
     def _predict(
-        self, x: Array, normalisation: Normalisation | None, k: int, batch_size: int, view: View
+        self, x: Inputs, normalisation: Normalisation | None, k: int, batch_size: int, view: View
     ) -> Tensor:
         position, multilayer, head = self._parts(k, view)
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise InputError(f"batch_size {batch_size!r} must be a whole number from 1")
-        if not len(x):
+        if not x.shape[0]:
             return torch.zeros(0, dtype=torch.int64)
         with repeatable(self._stored["threads"], self._device.type):
             model, fast = self._running_model(position), self._stored["fast_path"]
             extract = Extractor(model, fast=fast, multilayer=multilayer, batch_size=batch_size)
-            samples = Samples(x, np.zeros(len(x), dtype=np.int64), normalisation)
+            samples = Samples(x, np.zeros(x.shape[0], dtype=np.int64), normalisation)
             return extract.logits(head, samples).argmax(1)
 
     def _parts(self, client_id: int, view: str) -> tuple[int, bool, Head]:
@@ -120,7 +157,7 @@ class Predictor:
         return client["backbone"], client["multilayer"], rebuild_head(client[view], self._path)
 
     def _stock_model(self, position: int) -> Model:
-        model = build_model(self._stored["model"], self.input_shape, len(self.class_names), seed=0)
+        model = build_model(self._architecture, self.input_shape, len(self.class_names), seed=0)
         state = unsealed(self._stored["backbones"][position], self._path)
         load_checked(model.base, state, self._path, "base.")
         return model.eval()
@@ -131,27 +168,30 @@ class Predictor:
             model = accelerate(model, self.input_shape)
         return model.to(self._device)
 
-    def _inputs(self, images: Any) -> Array:
+    def _inputs(self, images: Any) -> Inputs:
+        if self._columns and hasattr(images, "keys") and not sparse.issparse(images):
+            return encode(self._columns, values_in(images, self._columns))
+        if sparse.issparse(images) and images.shape[1:] == self.input_shape:
+            return images.tocsr().astype(np.float32)
         if isinstance(images, Tensor):
             images = (images.float() if images.is_floating_point() else images).numpy(force=True)
-        x: Array = np.asarray(images)
+        x: Array = images if sparse.issparse(images) else np.asarray(images)
         if x.shape[1:] != self.input_shape:
             raise InputError(
-                f"expected images of shape [n, {', '.join(map(str, self.input_shape))}], channels "
-                f"first, but got {list(x.shape)}"
+                f"expected inputs of shape [n, {', '.join(map(str, self.input_shape))}]"
+                f"{', channels first' * (len(self.input_shape) == 3)}, but got {list(x.shape)}"
             )
+        if x.ndim == 2 and x.dtype.kind in "biu":
+            x = x.astype(np.float32)
         if x.dtype == np.uint8:
             if self._normalisation is None:
-                raise InputError(
-                    "this run's data came normalised, in a way that it does not record, so its "
-                    "predictors take floats normalised alike, not raw pixels"
-                )
+                raise InputError(_NOT_RAW)
             if x.max(initial=0) > (most := self._normalisation.scale):
                 raise InputError(f"this data's raw pixels run to {most:g}, but these to {x.max()}")
         elif x.dtype.kind != "f":
             raise InputError(f"images must be uint8 (raw) or floats (normalised), not {x.dtype}")
         elif not np.isfinite(x).all():
-            raise InputError("the images hold NaN or infinity")
+            raise InputError("the inputs hold NaN or infinity")
         return np.ascontiguousarray(x)
 
 

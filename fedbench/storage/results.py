@@ -30,6 +30,7 @@ def final_metrics(
         *metrics[4:],
         ("train_loss", evaluation.train_loss),
         ("wire_bytes", wire_bytes),
+        *evaluation.extras.items(),
     ]
     return {key: float(value) if math.isfinite(value) else None for key, value in ordered}
 
@@ -45,6 +46,9 @@ def write_summary(
         file["rs_test_acc"] = [row["local_test_acc"] for row in rows]
         file["rs_train_loss"] = [row.train_loss for row in record]
         file["rs_test_auc"] = np.empty(0)
+        extras = [row.extras for row in record]
+        for key in dict.fromkeys(key for row in extras for key in row):
+            file[f"rs_{key}"] = [row.get(key, math.nan) for row in extras]
 
 
 def write_detail(

@@ -1,5 +1,6 @@
 """A resume point: the server's side of a run between two exchanges, in one file."""
 
+import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def write_resume_point(path: Path, snapshot: Bundle, progress: Progress) -> None
         "train_loss": np.array([row.train_loss for row in rows]),
     } | {t.name: np.array([getattr(row.counts, t.name) for row in rows]) for t in fields(Counts)}
     totals = {f"{_RECORD}.{name}": getattr(progress, name) for name in _TOTALS}
+    totals[f"{_RECORD}.scalars"] = json.dumps([row.scalars for row in rows])
     write_bundle(path, Bundle(snapshot.scalars | totals, **snapshot.groups, **{_RECORD: record}))
 
 
@@ -45,8 +47,9 @@ def read_resume_point(path: Path) -> tuple[Bundle, Progress]:
     record, progress = snapshot.groups.pop(_RECORD), Progress()
     for name in _TOTALS:
         setattr(progress, name, snapshot.scalars.pop(f"{_RECORD}.{name}"))
+    scalars = json.loads(str(snapshot.scalars.pop(f"{_RECORD}.scalars")))
     for i, step in enumerate(record["step"]):
         counts = Counts(**{table.name: record[table.name][i] for table in fields(Counts)})
         final, loss = bool(record["final"][i]), float(record["train_loss"][i])
-        progress.evaluations.append(Evaluation(int(step), final, counts, loss))
+        progress.evaluations.append(Evaluation(int(step), final, counts, loss, scalars[i]))
     return snapshot, progress

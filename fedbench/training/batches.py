@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedbench.data.samples import Samples
+from fedbench.data.samples import HALF, UNIT, Samples
+from fedbench.training.pipelines import Augmentation
 from fedbench.training.tensors import to_tensor
 
 
@@ -20,26 +22,57 @@ class Rows:
 
 
 class Resident(Rows):
-    """Samples, and any more columns, on a device. Raw inputs are normalised a batch at a time."""
+    """Samples, and any more columns, on a device. Sparse inputs stay on the host.
+
+    A batch at a time, pixels are scaled to [0, 1], augmented, given their noise and normalised.
+    """
 
     def __init__(
-        self, samples: Samples, device: torch.device, dtype: torch.dtype, *more: Tensor
+        self,
+        samples: Samples,
+        device: torch.device,
+        dtype: torch.dtype,
+        *more: Tensor,
+        augment: Augmentation | None = None,
     ) -> None:
-        x, y = to_tensor(samples.x), to_tensor(samples.y).long()
-        super().__init__(*(column.to(device) for column in (x, y, *more)))
-        self._dtype = dtype
-        self._normalisation: tuple[float, Tensor, Tensor] | None = None
-        if (given := samples.normalisation) is not None and not x.is_floating_point():
-            moments = torch.tensor([given.mean, given.std], dtype=dtype).to(device)
-            self._normalisation = given.scale, moments[0, :, None, None], moments[1, :, None, None]
+        super().__init__(*(column.to(device) for column in (to_tensor(samples.y).long(), *more)))
+        self._dtype, self._augment = dtype, augment
+        self._x = (
+            to_tensor(samples.x).to(device) if isinstance(samples.x, np.ndarray) else samples.x
+        )
+        self._noise = (
+            None if samples.noise is None else to_tensor(samples.noise).to(dtype).to(device)
+        )
+        self._raw = samples.normalisation is not None and samples.x.dtype.kind != "f"
+        # Where it is not known, images to augment are taken to lie in [−1, 1].
+        given = samples.normalisation or (HALF if augment else UNIT)
+        moments = torch.tensor([given.mean, given.std], dtype=dtype).to(device)
+        self._scale, self._mean, self._std = given.scale, *moments[..., None, None]
 
     def __getitem__(self, index: Tensor | slice) -> tuple[Tensor, ...]:
-        x, *rest = super().__getitem__(index)
-        x = x.to(self._dtype)
-        if self._normalisation is not None:
-            scale, mean, std = self._normalisation
-            x = (x / scale - mean) / std
-        return x, *rest
+        if isinstance(self._x, Tensor):
+            x = self._x[index].to(self._dtype)
+        else:
+            rows = self._x[index.cpu().numpy() if isinstance(index, Tensor) else index]
+            x = to_tensor(rows.toarray()).to(self._dtype).to(self.device)
+        if self._raw or self._augment or self._noise is not None:
+            x = x / self._scale if self._raw else x * self._std + self._mean
+            if self._augment:
+                x = self._augment(x)
+            if self._noise is not None:
+                x = x + _deviations(self._noise[index], x) * torch.randn(
+                    x.shape, dtype=x.dtype, device=x.device
+                )
+            x = (x - self._mean) / self._std
+        return x, *super().__getitem__(index)
+
+
+def _deviations(noise: Tensor, x: Tensor) -> Tensor:
+    """Spread each sample's `Noise` over its pixels, as [n, 1, H, W]."""
+    std, top, left, side = noise.T[..., None, None, None]
+    rows = torch.arange(x.shape[2], device=x.device)[:, None] - top
+    columns = torch.arange(x.shape[3], device=x.device) - left
+    return torch.where((rows >= 0) & (rows < side) & (columns >= 0) & (columns < side), std, 0)
 
 
 def cut(order: Tensor, batch_size: int, shortest: int = 1) -> Sequence[Tensor]:

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from fedbench.errors import RunError
-from fedbench.training.adam import Adam
 from fedbench.training.batches import Rows, on_device
-from fedbench.training.sgd import SGD
+from fedbench.training.optimizers import Optimizer
 
 #: Takes a batch of each column, usually (x, y).
 Loss = Callable[..., Tensor]
-Optimizer = SGD | Adam
 
 
 def descend(
@@ -21,12 +19,13 @@ def descend(
     rows: Rows,
     passes: Iterable[Sequence[Tensor]],
     after_step: Callable[[], None] = lambda: None,
-) -> None:
-    """Take one step on `loss` for each batch of indices in each pass.
+) -> int:
+    """Take one step on `loss` for each batch of indices in each pass, and return their number.
 
     Only the optimizer's parameters get gradients, so whatever else `loss` uses is frozen.
     """
     trained = [parameter for parameter in optimizer.parameters if parameter.requires_grad]
+    steps = 0
     optimizer.zero_grad()
     with optimizer.during_backward():
         for batches in passes:
@@ -38,8 +37,10 @@ def descend(
                 optimizer.zero_grad()
                 after_step()
                 losses.append(value.detach())
+            steps += len(losses)
             # Once a pass: reading a loss at every step would make a GPU wait for the host.
             if losses and not torch.stack(losses).isfinite().all():
                 raise RunError(
                     "the training loss is not finite; start anew (another --goal) with a lower rate"
                 )
+    return steps

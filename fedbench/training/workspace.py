@@ -1,19 +1,37 @@
 """What one process keeps between messages: a resident model, and features already computed."""
 
 import copy
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedbench.data.samples import Samples
 from fedbench.heads import Head
 from fedbench.models.fast.folding import fold
 from fedbench.models.model import Model, Multilayer
+from fedbench.randomness import derive_seed, seeded
 from fedbench.training.batches import Resident
 
 #: Fixed, because the batch size can change the rounding of features.
 FEATURE_BATCH = 256
+
+
+def in_order(
+    samples: Samples, like: Tensor, size: int = FEATURE_BATCH
+) -> Iterator[tuple[Tensor, ...]]:
+    """Yield batches (x, y) of the device and type of `like`. Any noise is the same each time."""
+    for start in range(0, len(samples), size):
+        batch = samples.take(slice(start, start + size))
+        with ExitStack() as stack:
+            if batch.noise is not None:
+                content = zlib.crc32(batch.y.tobytes() + batch.noise.tobytes())
+                stack.enter_context(seeded(derive_seed(content, "noise", start, 0), like.device))
+            loaded = Resident(batch, like.device, like.dtype)[:]
+        yield loaded
 
 
 class Extractor:
@@ -32,10 +50,8 @@ class Extractor:
     def __call__(self, samples: Samples) -> Tensor:
         """Return the features [n, d] of a non-empty set, on the CPU. Do not change them."""
         if samples not in self._features:
-            data = Resident(samples, self._weight.device, self._weight.dtype)
-            starts = range(0, len(samples), self._batch_size)
-            batches = (data[start : start + self._batch_size][0] for start in starts)
-            self._features[samples] = torch.cat([self._backbone(x) for x in batches]).cpu()
+            batches = in_order(samples, self._weight, self._batch_size)
+            self._features[samples] = torch.cat([self._backbone(x) for x, _ in batches]).cpu()
         return self._features[samples]
 
     @torch.no_grad()
@@ -61,6 +77,20 @@ class Workspace:
         self.device, self.dtype = weight.device, weight.dtype
         self._fast = fast
         self._last: tuple[bool, list[Tensor], Extractor] | None = None
+
+    def frozen(
+        self, backbone: nn.Module, fixed: Samples | None
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return a frozen copy of `backbone` in evaluation mode, as a function of (x, positions).
+
+        If the batches will be unchanged samples of `fixed`, all features are computed now.
+        """
+        frozen = fold(backbone) if self._fast else copy.deepcopy(backbone).eval()
+        run = torch.no_grad()(frozen.__call__)
+        if fixed is None:
+            return lambda x, _: run(x)
+        features = torch.cat([run(x) for x, _ in in_order(fixed, self.model.head.weight)])
+        return lambda _, positions: features[positions]
 
     def extractor(self, *, multilayer: bool = False) -> Extractor:
         """Return an extractor for the backbone as it is now, good until that changes.

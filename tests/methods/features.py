@@ -17,19 +17,11 @@ from fedbench.config import options_class
 from fedbench.errors import RunError
 from fedbench.messages import EVALUATE, Bundle
 from fedbench.randomness import seeded
-from fedbench.runtime.process import repeatable
 from fedbench.storage.bundles import FolderStore
 from fedbench.strategies.base import Exchange
 from fedbench.training.tensors import load_weights
 from tests.methods.support import check
 from tests.stock import StockProxy
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """As in a run. On tensors this small, more threads only wait for each other."""
-    with repeatable(threads=1):
-        yield
 
 
 def tensor(values):

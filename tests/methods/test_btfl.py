@@ -19,7 +19,6 @@ from tests.methods.features import (
     check_all,
     close,
     full_batches,
-    one_thread,  # noqa: F401 (a fixture)
     small_model,
     tensor,
     with_weights,

@@ -14,7 +14,6 @@ from tests.methods.features import (
     close,
     fit_golden_head,
     fit_head,
-    one_thread,  # noqa: F401 (a fixture)
     scattered,
     split,
 )

@@ -16,7 +16,6 @@ from tests.methods.features import (
     blobs,
     check_all,
     close,
-    one_thread,  # noqa: F401 (a fixture)
     small_model,
     tensor,
 )

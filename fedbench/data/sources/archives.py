@@ -31,7 +31,9 @@ def check_members(members: Iterable[tuple[str, int]], room: int) -> None:
         if name.startswith(("/", "\\")) or ".." in PurePosixPath(name.replace("\\", "/")).parts:
             raise ValueError(f"its member {name!r} lies outside it")
         if (total := total + size) > room:
-            raise ValueError(f"it expands to over {room >> 20} MiB, the limit for its size and disk")
+            raise ValueError(
+                f"it expands to over {room >> 20} MiB, the limit for its size and disk"
+            )
         if count >= MOST_MEMBERS:
             raise ValueError(f"it has over {MOST_MEMBERS} members")
 

@@ -46,8 +46,11 @@ def read_arrays(path: Path) -> Pool:
             f"{path} must hold x and y, or x_train, y_train, x_test and y_test, "
             f"not {listing(members) or 'nothing'}"
         )
-    return pool_of_arrays({split: (arrays["x", split], arrays["y", split]) for split in splits}, path,
-        [arrays.get(("client", split)) for split in splits])
+    return pool_of_arrays(
+        {split: (arrays["x", split], arrays["y", split]) for split in splits},
+        path,
+        [arrays.get(("client", split)) for split in splits],
+    )
 
 
 def pool_of_arrays(
@@ -60,7 +63,9 @@ def pool_of_arrays(
     ys = [_labels(y, len(x), where) for x, (_, y) in zip(xs, splits.values(), strict=True)]
     pixels = xs[0].ndim == 4 and xs[0].dtype.kind in "iu"
     if len({(x.shape[1:], x.dtype.kind == "f") for x in xs}) > 1:
-        raise InputError(f"{where}: the inputs differ: {listing(f'{x.dtype} {x.shape}' for x in xs)}")
+        raise InputError(
+            f"{where}: the inputs differ: {listing(f'{x.dtype} {x.shape}' for x in xs)}"
+        )
     starts = np.cumsum([0, *map(len, xs)])
 
     def read(index: Index) -> NDArray[Any]:
@@ -72,7 +77,9 @@ def pool_of_arrays(
             if pixels and (rows[here] != values).any():
                 raise InputError(f"{where}: whole-number pixels must run from 0 to 255")
         if not np.isfinite(rows).all():
-            raise InputError(f"{where}: x holds NaN or infinity. A CSV file may have missing cells.")
+            raise InputError(
+                f"{where}: x holds NaN or infinity. A CSV file may have missing cells."
+            )
         return rows
 
     y, names = labelled([label for part in ys for label in part], where)

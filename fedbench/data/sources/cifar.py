@@ -122,7 +122,12 @@ class Cifar:
                     ys.append(y)
             except (ValueError, LookupError, TypeError, OverflowError) as error:
                 raise InputError(f"cannot read {name} in {source}: {error}") from None
-        return np.concatenate(xs), np.concatenate(ys), names, test_mask(sum(map(len, ys[:-1])), len(ys[-1]))
+        return (
+            np.concatenate(xs),
+            np.concatenate(ys),
+            names,
+            test_mask(sum(map(len, ys[:-1])), len(ys[-1])),
+        )
 
     def _class_names(self, content: bytes, binary: bool) -> list[str]:
         if binary:

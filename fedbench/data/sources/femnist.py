@@ -44,7 +44,14 @@ def read_leaf(files: list[Path]) -> Pool:
                 ys.append(y)
                 users += [user] * len(y)
                 is_test += [file.parent.name == "test"] * len(y)
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"cannot read {file} as LEAF's JSON: {cause}") from None
     if not xs:
@@ -69,7 +76,12 @@ def read_processed(folder: Path) -> Pool:
         try:
             x, y, counts = map(np.asarray, torch.load(file, "cpu", weights_only=True))
             whole = ((y == y.round()) & (y >= 0) & (y < MOST_CLASSES)).all()
-            if x.shape != (len(y), 28, 28) or counts.sum() != len(y) or counts.min() < 0 or not whole:
+            if (
+                x.shape != (len(y), 28, 28)
+                or counts.sum() != len(y)
+                or counts.min() < 0
+                or not whole
+            ):
                 raise ValueError("its images, labels and counts do not belong together")
             if not np.isfinite(x).all():
                 raise ValueError("it holds NaN or infinity")

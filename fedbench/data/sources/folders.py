@@ -31,7 +31,9 @@ def read_folders(root: Path, options: SourceOptions, warn: Warn) -> Pool:
     """List the images and find out the layout. They are decoded only when they are written."""
     groups = list(_walk(root, warn))
     if loose := [file for group in groups if not group.names for file in group.files]:
-        warn(f"{len(loose)} images are in no class folder, so they are left out: {listing(loose, 2)}")
+        warn(
+            f"{len(loose)} images are in no class folder, so they are left out: {listing(loose, 2)}"
+        )
     if not (groups := [group for group in groups if group.names]):
         raise InputError(
             f"{root} holds no images in <class>/ or <client>/<class>/ folders, and no other data "
@@ -91,8 +93,8 @@ def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
             yield from _annotated(here, files, split)
         elif files:
             yield _Group(tuple(parts), split, files)
-    if unknown := {s: n for s, n in others.items() if s not in (".txt", ".md", ".db", ".ini")}:
-        warn(f"files that are not images are left out: {listing(f'{n} {s}' for s, n in unknown.items())}")
+    if odd := [f"{n} {s}" for s, n in others.items() if s not in (".txt", ".md", ".db", ".ini")]:
+        warn(f"files that are not images are left out: {listing(odd)}")
 
 
 def _is_split(folder: Path) -> bool:
@@ -117,13 +119,16 @@ def _has_clients(root: Path, groups: list[_Group], asked: str, tested: str | Non
     shallow = [g.files[0] for g in groups if len(g.names) == 1 and g.split != tested]
     if asked == "clients" and (shallow or not deep):
         example = (shallow or groups[0].files)[0]
-        raise InputError(f"--format clients needs <client>/<class>/ folders, but there is {example}")
+        raise InputError(
+            f"--format clients needs <client>/<class>/ folders, but there is {example}"
+        )
     if asked == "clients" or asked == "classes" or not deep:
         return asked == "clients"
     holders = Counter(name for _, name in {(names[0], names[1].casefold()) for names in deep})
     if shallow or max(holders.values()) < 2 or len(holders) < 2 or max(map(len, deep)) > 2:
+        deepest = max(deep, key=len)
         raise InputError(
-            f"{root}: in {'/'.join(max(deep, key=len))}, {deep[0][0]} may be a class or a client. "
+            f"{root}: in {'/'.join(deepest)}, {deepest[0]} may be a class or a client. "
             "Pass --format classes or --format clients, or name a folder further down."
         )
     return True

@@ -18,7 +18,9 @@ def fcube(num_clients: int, seed: int) -> Pool:
     owners = np.concatenate([np.repeat(np.arange(num_clients), sizes), np.full(1000, -1)])
     names = [str(k) for k in range(num_clients)]
     y = (x[:, 0] <= 0).astype(np.int64)
-    return Pool.of(x, y, ["0", "1"], is_test=test_mask(4000, 1000), owners=owners, owner_names=names)
+    return Pool.of(
+        x, y, ["0", "1"], is_test=test_mask(4000, 1000), owners=owners, owner_names=names
+    )
 
 
 def synthetic(spread: tuple[float, float] | None, num_clients: int, seed: int) -> Pool:

@@ -37,7 +37,9 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
     if tested:
         more["is_test"] = test_mask(len(y) - len(usable[tested]), len(usable[tested]))
     if client := options.client_column:
-        more["owners"], more["owner_names"] = numbered([str(v) for v in data[client]], counting=True)
+        more["owners"], more["owner_names"] = numbered(
+            [str(v) for v in data[client]], counting=True
+        )
     left_out = {column, client, *options.drop_columns}
     features = {key: kind for key, kind in data.features.items() if key not in left_out}
     if image := next((k for k, kind in features.items() if isinstance(kind, datasets.Image)), None):
@@ -45,11 +47,17 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
 
         def file(i: int) -> Any:
             stored = pictures[int(i)][image]
-            return _Picture(stored["bytes"], f"{i} of hf:{name}") if stored["bytes"] else stored["path"]
+            return (
+                _Picture(stored["bytes"], f"{i} of hf:{name}")
+                if stored["bytes"]
+                else stored["path"]
+            )
 
         shape = common_shape(map(file, range(len(y))), options.img_size, warn)
         normalisation = HALF.for_channels(shape[0])
-        return Pool(y, lambda i: read_pictures([*map(file, i)], shape), names, normalisation, **more)
+        return Pool(
+            y, lambda i: read_pictures([*map(file, i)], shape), names, normalisation, **more
+        )
     if others := [key for key, kind in features.items() if not _is_plain(datasets, kind)]:
         raise InputError(f"hf:{name}: leave out {listing(others)} with --drop_columns")
     table = {key: _values(list(data[key]), key in options.text_columns) for key in features}
@@ -72,7 +80,11 @@ def _load(datasets: Any, name: str, say: Callable[[str], None]) -> dict[str, Any
         if any((path / file).exists() for file in ("dataset_dict.json", "state.json")):
             found = datasets.load_from_disk(str(path))
         elif path.is_file():
-            read = datasets.Dataset.from_parquet if path.suffix == ".parquet" else datasets.Dataset.from_json
+            read = (
+                datasets.Dataset.from_parquet
+                if path.suffix == ".parquet"
+                else datasets.Dataset.from_json
+            )
             found = read(str(path))
         elif path.is_dir():
             found = datasets.load_dataset(str(path))
@@ -87,7 +99,12 @@ def _load(datasets: Any, name: str, say: Callable[[str], None]) -> dict[str, Any
 
 
 def _label_column(name: str, columns: list[str], options: SourceOptions) -> str:
-    named = [options.label_column, options.client_column, *options.drop_columns, *options.text_columns]
+    named = [
+        options.label_column,
+        options.client_column,
+        *options.drop_columns,
+        *options.text_columns,
+    ]
     if unknown := [column for column in named if column and column not in columns]:
         raise InputError(f"hf:{name} has no {listing(unknown)}, only {listing(columns, 40)}")
     usual = [column for column in columns if column.lower() in (*LABEL_NAMES, "labels")]

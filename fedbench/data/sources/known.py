@@ -32,7 +32,11 @@ _KNOWN: dict[str, tuple[tuple[str, ...], int | None, str]] = {
     "tinyimagenet": (("tiny-imagenet-200", "tinyimagenet"), 110_000, "http://cs231n.stanford.edu"),
     "femnist": (("FEMNIST", "femnist"), None, "https://leaf.cmu.edu"),
     "a9a": (("a9a",), 48_842, _LIBSVM),
-    "covtype": (("covtype", "covtype.libsvm.binary", "covtype.libsvm.binary.bz2"), 581_012, _LIBSVM),
+    "covtype": (
+        ("covtype", "covtype.libsvm.binary", "covtype.libsvm.binary.bz2"),
+        581_012,
+        _LIBSVM,
+    ),
     "rcv1": (("rcv1", "rcv1_train.binary", "rcv1_train.binary.bz2"), 20_242, _LIBSVM),
     "susy": (("SUSY", "SUSY.xz"), 5_000_000, _LIBSVM),
 }

@@ -39,7 +39,9 @@ def read_matrix(path: Path) -> tuple[Any, Any]:
                     raise ValueError(f"it is larger than {LARGEST_TEXT >> 30} GiB")
                 lines = (block + file.readline(2**27)).encode()
                 try:
-                    parts.append(load_svmlight_file(io.BytesIO(lines), dtype=np.float32, zero_based=True))
+                    parts.append(
+                        load_svmlight_file(io.BytesIO(lines), dtype=np.float32, zero_based=True)
+                    )
                 except (ValueError, OverflowError):
                     _name_the_line(lines, line, load_svmlight_file)
                     raise

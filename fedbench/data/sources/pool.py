@@ -23,11 +23,15 @@ class SourceOptions(Options):
     """How a source is read."""
 
     format: Literal["auto", "classes", "clients", "csv", "libsvm"] = option(
-        "auto", "where the path leaves it open: <class>/ or <client>/<class>/ folders, or a text format"
+        "auto",
+        "where the path leaves it open: <class>/ or <client>/<class>/ folders, or a text format",
     )
     test_source: AbsolutePath | None = option(None, "a CSV or LIBSVM file of test samples")
     img_size: int | None = option(
-        None, "resize to this side; by default a common size up to 256 stays, else 64", ge=1, le=1024
+        None,
+        "resize to this side; by default a common size up to 256 stays, else 64",
+        ge=1,
+        le=1024,
     )
     normalise: Literal["auto", "half", "unit", "imagenet", "cifar100"] = option(
         "auto", "pixels go to [−1, 1] (`half`, the default), to [0, 1], or by a data set's moments"
@@ -58,10 +62,10 @@ class Pool:
     complete_size: int | None = None
 
     @classmethod
-    def of(cls, x: Inputs, y: Index, class_names: list[str], **more: Any) -> "Pool":
+    def of(cls, x: Inputs, y: NDArray[Any], class_names: list[str], **more: Any) -> "Pool":
         """Wrap inputs that are in memory, or mapped. Images of bytes go to [−1, 1]."""
         pixels = x.ndim == 4 and x.dtype == np.uint8
-        usual = {"normalisation": HALF.for_channels(x.shape[1]) if pixels else None}
+        usual: dict[str, Any] = {"normalisation": HALF.for_channels(x.shape[1]) if pixels else None}
         return cls(y.astype(np.int64), x.__getitem__, class_names, **usual | more)
 
     def take(self, chosen: Index) -> "Pool":
@@ -113,5 +117,7 @@ def labelled(values: Iterable[object], where: object) -> tuple[Index, list[str]]
     if "nan" in names:
         raise InputError(f"{where}: sample {texts.index('nan') + 1} has no label")
     if len(names) > min(MOST_CLASSES, max(20, len(y) // 2)):
-        raise InputError(f"{where}: {len(y)} samples have {len(names)} labels, which are no classes")
+        raise InputError(
+            f"{where}: {len(y)} samples have {len(names)} labels, which are no classes"
+        )
     return y, names

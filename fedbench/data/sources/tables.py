@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fedbench.data.delimited import Sheet, read_sheet
+from fedbench.data.delimited import Row, Sheet, read_sheet
 from fedbench.data.encoding import Column, Values, category
 from fedbench.data.numbers import Notation, is_missing
 from fedbench.data.partition import Index
@@ -118,6 +119,17 @@ def read_rows(path: Path, columns: Sequence[Column], decimal: str | None) -> dic
     return values_of(sheet, columns, decimal)
 
 
+def values_in(frame: Any, columns: Sequence[Column]) -> dict[str, Values]:
+    """Read these columns from a data frame, or from a dict of lists."""
+    names = list(frame.keys())
+    if len({len(frame[name]) for name in names}) > 1:
+        raise InputError("the table's columns differ in length")
+    cells = zip(*(map(str, frame[name]) for name in names), strict=True)
+    rows = [Row(i + 1, [cell.strip() for cell in row], "") for i, row in enumerate(cells)]
+    sheet = Sheet(Path("the table"), Row(0, [str(name) for name in names], ""), rows, "")
+    return values_of(sheet, columns, ".")
+
+
 def values_of(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> dict[str, Values]:
     """Read each column as the kind that it is declared to be."""
     places = {column.name: position(sheet, column.name) for column in columns}
@@ -129,7 +141,9 @@ def values_of(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> d
         return np.array([spellings[row.cells[j]] for row in sheet.rows], dtype=object)
 
     return {
-        name: np.array(notation.column(sheet.path, sheet.rows, j, _ADVICE)) if j in numeric else texts(j)
+        name: np.array(notation.column(sheet.path, sheet.rows, j, _ADVICE))
+        if j in numeric
+        else texts(j)
         for name, j in places.items()
     }
 

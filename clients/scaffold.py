@@ -1,0 +1,56 @@
+"""SCAFFOLD's client: each step is corrected by the difference of two control variates.
+
+y ← y − η v − η (c − c_i)          outside the momentum buffer v
+Δc_i = (x − y) / (τ η) − c         c_i ← c_i + Δc_i
+"""
+
+import torch
+from pydantic import field_validator
+from torch import nn
+
+from fedbench.clients.base import private
+from fedbench.clients.stepping import PlainSGDOptions, SteppingClient
+from fedbench.messages import Bundle
+from fedbench.training.tensors import to_array
+
+__all__ = ["SCAFFOLDClient"]
+
+
+class SCAFFOLDClientOptions(PlainSGDOptions):
+    """Plain SGD, at a rate that Δc_i can be divided by."""
+
+    @field_validator("local_learning_rate")
+    @classmethod
+    def _positive(cls, rate: float) -> float:
+        if not rate:
+            raise ValueError("must be greater than 0")
+        return rate
+
+
+class SCAFFOLDClient(SteppingClient):
+    """Keeps c_i. Buffers have no control variate."""
+
+    options: SCAFFOLDClientOptions
+
+    @private
+    def control(self) -> nn.ParameterList:
+        """c_i, at first zero."""
+        zeros = (torch.zeros_like(p) for p in self.model.parameters() if p.requires_grad)
+        return nn.ParameterList(zeros).requires_grad_(False)
+
+    def local_update(self, download: Bundle) -> Bundle:
+        """Train with the correction, and send Δc_i."""
+        x, c = (self.beside_parameters(download[group]) for group in ("model", "control"))
+        ys, own, optimizer = list(x), list(self.control), self.optimizer("model", self.trainable())
+        corrections = torch._foreach_sub(list(c.values()), own)
+
+        @torch.no_grad()
+        def correct() -> None:
+            torch._foreach_add_(ys, corrections, alpha=-optimizer.rate)
+
+        self.train(self.loss, optimizer, self.options.local_epochs, after_step=correct)
+        if not self.steps_taken:
+            return Bundle()
+        changes = [(x[y] - y.detach()) / (self.steps_taken * optimizer.rate) - c[y] for y in ys]
+        torch._foreach_add_(own, changes)
+        return Bundle(control=dict(zip(download["control"], map(to_array, changes), strict=True)))

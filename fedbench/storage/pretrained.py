@@ -1,0 +1,91 @@
+"""`--pretrained`: a backbone's first weights, from a file or from the Hugging Face hub."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedbench.errors import InputError, needs_extra
+from fedbench.files import expand
+from fedbench.models.model import Model
+from fedbench.storage.tensor_files import load_checked
+
+_WRAPPERS = ("module.", "base.", "encoder.", "model.", "backbone.")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A state dict in a .safetensors or PyTorch file. Its classifier is never used."""
+
+    path: Path
+    sha256: str
+
+    @classmethod
+    def open(cls, source: str, say: Callable[[str], None]) -> "Pretrained":
+        """Find a file, or fetch `hf:OWNER/NAME[:FILE]` unless it is in the hub's cache."""
+        path = _fetch(source[3:], say) if source.startswith("hf:") else expand(source).absolute()
+        try:
+            with path.open("rb") as file:
+                return cls(path, hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise InputError(f"--pretrained {path}: {error.strerror}") from None
+
+    def load_into(self, model: Model) -> None:
+        """Overwrite the whole backbone of the stock `model`, short of a projection head."""
+        projected = isinstance(model.base, nn.Sequential) and hasattr(model.base, "projection")
+        base = model.base.get_submodule("encoder") if projected else model.base
+        ours, theirs, state = base.state_dict(), self._read(), {}
+        for name, tensor in ours.items():
+            counter = tensor if name.endswith("num_batches_tracked") else None
+            if (found := theirs.get(name, counter)) is not None:
+                # For grey images, as if they were repeated in all three channels.
+                grey = tensor.ndim == found.ndim == 4 and (tensor.shape[1], found.shape[1]) == (
+                    1,
+                    3,
+                )
+                found = found.to(tensor.dtype)
+                state[name] = found.sum(1, keepdim=True) if grey else found
+        try:
+            load_checked(base, state, self.path, "")
+        except InputError as error:
+            raise InputError(
+                f"--pretrained does not fit this --model. {error}. The weights of torchvision and "
+                "timm fit ResNet18 and ResNet50-ImageNet."
+            ) from None
+
+    def _read(self) -> dict[str, Tensor]:
+        content: Any
+        try:
+            if self.path.suffix == ".safetensors":
+                from safetensors.torch import load_file
+
+                content = load_file(self.path)
+            else:
+                content = torch.load(self.path, map_location="cpu", weights_only=True)
+            content = next((content[k] for k in ("state_dict", "model") if k in content), content)
+            tensors = {str(k): v for k, v in content.items() if isinstance(v, Tensor)}
+        except Exception as error:  # A damaged file can raise nearly anything.
+            raise InputError(f"--pretrained {self.path} is damaged, or not a state dict") from error
+        for wrapper in _WRAPPERS:
+            tensors = {name.removeprefix(wrapper): v for name, v in tensors.items()} | tensors
+        return tensors
+
+
+def _fetch(name: str, say: Callable[[str], None]) -> Path:
+    with needs_extra("hub", "huggingface_hub", "--pretrained hf:"):
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    repository, _, file = name.partition(":")
+    file = file or "model.safetensors"
+    try:
+        if isinstance(cached := try_to_load_from_cache(repository, file), str):
+            return Path(cached)
+        say(f"Downloading {file} of {repository} from the Hugging Face hub")
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:  # Its client can raise nearly anything.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"--pretrained hf:{name} cannot be fetched: {cause}") from None
