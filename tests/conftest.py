@@ -9,6 +9,7 @@ import torch
 
 import fedbench
 from fedbench.runtime.process import QUIET, repeatable
+from tests.preparing import prepare  # noqa: F401 (a fixture)
 from tests.support import ROOT
 
 os.environ.update({name: value for name, value in QUIET.items() if name.startswith("FLWR")})

@@ -30,6 +30,11 @@ class FaultyClient(FedRODClient):
         """Use the global generator too, as dropout does."""
         return super().loss(x, y) + cross_entropy(self.model(dropout(x, 0.1)), y)
 
+    def optimizer(self, *args):
+        optimizer = super().optimizer(*args)
+        self.rate = optimizer.rate
+        return optimizer
+
     def on_train(self, download):
         upload = super().on_train(download)
         if self.options.log:
@@ -39,6 +44,8 @@ class FaultyClient(FedRODClient):
                 "pid": os.getpid(),
                 "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
                 "threads": torch.get_num_threads(),
+                "epochs": self.options.local_epochs,
+                "rate": self.rate,
             }
             Path(self.options.log, f"{self.step}-{self.client_id}").write_text(json.dumps(note))
         due = (self.step, self.client_id) == (2, 3) and self.options.fuses

@@ -63,11 +63,14 @@ def test_a_clients_failure_stops_the_run(faulty, capsys, fault, runtime, cause):
     assert_stopped_and_resumable(options, "failed")
 
 
-def test_divergence_names_round_and_client_and_keeps_the_last_checkpoint(options):
+def test_divergence_names_round_and_client_and_keeps_the_last_checkpoint(options, faulty, tmp_path):
     with pytest.raises(RunError, match=r"round \d+, client \d+: .* not finite"):
-        fedbench.run(**options | {"local_learning_rate": 1e6, "rounds": 9, "ckpt_every": 1})
+        fedbench.run(**options | {"local_learning_rate": 1e6, "output_root": tmp_path / "fast"})
+    with pytest.raises(RunError, match="round 2, client 3: .* not finite"):
+        fedbench.run(**faulty("nan", ckpt_every=1))
     (folder,) = options["output_root"].glob("*/*/*")
     last = torch.load(max(folder.glob("checkpoints/*.pt")), weights_only=True)
+    assert last["step"] == 1
     assert all(tensor.isfinite().all() for tensor in last["state_dict"].values())
     assert read_json(folder, "failure.json")["status"] == "failed"
     assert not (folder / "metrics.json").exists()

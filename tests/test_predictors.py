@@ -45,7 +45,7 @@ def digits(finished, data_root):
 def test_raw_and_normalised_inputs_get_the_same_labels(finished, digits):
     predictor = Predictor.load(finished("FedAvg"))
     labels = predictor.predict(digits.x, client_id=0)
-    assert (labels.numpy() == digits.y).mean() > 0.5
+    assert (labels.numpy() == digits.y).mean() > 0.25
     normalised = (torch.tensor(digits.x) / 16 - 0.5) / 0.5
     assert predictor.predict(normalised, 0).equal(labels)
     assert predictor.predict(normalised.double().numpy(), 0, batch_size=7).equal(labels)

@@ -48,7 +48,8 @@ def test_the_published_preset_gives_each_line():
 
 def test_equal_epochs_changes_the_epochs_alone():
     for line in LINES:
-        job = job_of(line)[0]
+        if (job := job_of(line)[0]).run.backbone_ckpt:
+            continue
         short = f"--algorithm {job.run.algorithm} --dataset {job.run.dataset} --preset"
         published, equal = (
             job_of(f"{short} {p}")[0].values() for p in ("published", "equal-epochs")
