@@ -74,6 +74,8 @@ class Client(NumPyClient):
     ) -> None:
         self.client_id, self.data = client_id, data
         self.options = options_class(type(self)).parse(options)  # type: ignore[assignment]
+        if data.is_target:
+            self.options = self.options.of_target()
         self._workspace = model if isinstance(model, Workspace) else Workspace(model)
         self._store = FolderStore(Path(store)) if isinstance(store, str | os.PathLike) else store
         self.model, self.initial_model = self._workspace.model, self._workspace.initial
@@ -195,6 +197,7 @@ class Client(NumPyClient):
         return {
             "client_id": self.client_id,
             "num_samples": len(self.data.train),
+            "is_target": self.data.is_target,
             "device": self.device.type,
             "gpu": torch.cuda.get_device_name(self.device) if cuda else "",
         }

@@ -1,6 +1,6 @@
 """The options of local training, which every method's client has."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import nn
 
@@ -29,12 +29,23 @@ class ClientOptions(Options):
     augment: Literal["none", "crop", "rotate", "jitter"] = option(
         "none", "crop and flip; those and a rotation; or a resized crop, a flip and colour jitter"
     )
+    target_batch_size: int | None = option(None, "the batch size of a target client", ge=1)
+    target_learning_rate: float | None = option(None, "the rate of a target client", ge=0)
     same_initial: bool = option(
         True, "false: in round 0 each client starts from a model of its own"
     )
     same_predictor: bool = option(
         False, "where a method has two predictors, score the personal one on both test sets"
     )
+
+    def of_target(self) -> Self:
+        """Return the options as a target client uses them. Only sources augment."""
+        own = {"batch_size": self.target_batch_size, "local_learning_rate": self.target_learning_rate}
+        given = {name: value for name, value in own.items() if value is not None}
+        return self.model_copy(update=given | {"augment": "none"})
+
+    def check_target(self, batches: int) -> None:
+        """Raise an `InputError` if a target with so many batches in a pass cannot take part."""
 
     def image_option(self) -> str | None:
         """Name what works on pixels, if anything does."""

@@ -140,6 +140,9 @@ class RunOptions(ModelOptions):
     global_test: Literal["file", "pooled", "local"] = option(
         "file", "in place of the data's global test set: all local ones together, or each one's own"
     )
+    select: Literal["last", "validation"] = option(
+        "last", "report the last round, or the one that is best on the target's validation samples"
+    )
     dissimilarity: bool = option(False, "record how much the clients' gradients differ")
     backbone_ckpt: AbsolutePath | None = option(None, "a *_terminal.pt file to fit a head on")
     backbone: str | None = option(

@@ -1,6 +1,7 @@
 """The 8 metrics, from per-client, per-class counts. NaN stands for undefined (0/0)."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +21,8 @@ METRICS = {
     "r25": "R@25",
     "f25": "F@25",
 }
+#: What a target client is judged by, in domain adaptation.
+TARGET_METRICS = {"target_acc": "Accuracy", "target_auc": "AUC", "target_kappa": "Kappa"}
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,22 @@ class Evaluation:
     scalars: dict[str, float] = field(default_factory=dict)
 
     @property
+    def rounds_trained(self) -> int:
+        """How many training rounds lie before it."""
+        return self.step + self.final
+
+    @property
     def extras(self) -> dict[str, float]:
         """The scalars, and the plain accuracy on the global test set, pooled over clients."""
         accuracy = _ratio(self.counts.global_correct.sum(), self.counts.global_total.sum())
         return {"global_test_acc": float(accuracy), **self.scalars}
+
+
+def reported(record: Sequence[Evaluation], select: str) -> Evaluation:
+    """Return the last evaluation, or the first with the highest validation accuracy."""
+    if select == "validation":
+        return max(record, key=lambda row: row.scalars["validation_acc"])
+    return record[-1]
 
 
 def rare_classes(train: Table, how_many: int) -> NDArray[np.bool_]:

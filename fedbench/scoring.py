@@ -1,5 +1,7 @@
 """Score one client's predictor on its three sets."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -40,6 +42,10 @@ def score(
         {"train_acc": float((fitted.argmax(1) == labels).double().mean())},
     )
     local = tally(heads.local, data.test)
+    if data.is_target:
+        scalars |= target_scores(logits(heads.local, data.test), data.test.y)
+    if data.validation:
+        scalars["validation_acc"] = float(tally(heads.local, data.validation)[0].sum() / len(data.validation))
     shared = local
     if data.global_test is not None:
         shared = tally(heads.global_test, data.global_test)
@@ -54,6 +60,21 @@ def score(
             "global_total": shared[1],
         },
     )
+
+
+def target_scores(logits: Tensor, y: Array) -> dict[str, float]:
+    """Return the accuracy, Cohen's κ, and the mean one-against-rest AUC of the classes present."""
+    from sklearn.metrics import roc_auc_score  # a second to import
+
+    p, chosen = to_array(logits.double().softmax(1)), to_array(logits.argmax(1))
+    true, predicted = (np.bincount(labels, minlength=p.shape[1]) / len(y) for labels in (y, chosen))
+    accuracy, chance = float((chosen == y).mean()), float(true @ predicted)
+    areas = [roc_auc_score(y == c, p[:, c]) for c in np.flatnonzero((true > 0) & (true < 1))]
+    return {
+        "target_acc": accuracy,
+        "target_auc": float(np.mean(areas)) if areas else math.nan,
+        "target_kappa": (accuracy - chance) / (1 - chance) if chance < 1 else math.nan,
+    }
 
 
 def gradient(model: Model, samples: Samples) -> Arrays:

@@ -27,6 +27,9 @@ from fedbench.strategies.stragglers import Stragglers
 from fedbench.training.tensors import weights_of
 
 Instruction = tuple[ClientProxy, Parameters, dict[str, Scalar]]
+#: A target is in every `sample`; `sources` are the sample without it. `scored` is the target if
+#: there is one, and otherwise all.
+Who = Literal["sample", "all", "none", "sources", "target", "scored"]
 
 
 class StrategyOptions(Options):
@@ -41,6 +44,9 @@ class StrategyOptions(Options):
     straggler_policy: Literal["drop", "partial"] = option(
         "drop", "a straggler is left out, or sends what it has after 1 to E − 1 of its E epochs"
     )
+    weighting: Literal["size", "uniform"] = option(
+        "size", "`uniform` gives all clients one weight where the method would use sample counts"
+    )
     seed: int = option(1, "fixes the initial model, sampling and shuffles", ge=0, lt=2**32)
 
 
@@ -50,7 +56,7 @@ class Exchange:
 
     phase: str
     step: int
-    clients: Literal["sample", "all", "none"] = "sample"
+    clients: Who = "sample"
 
     def __str__(self) -> str:
         return f"round {self.step}" + ("" if self.phase == TRAIN else f" ({self.phase})")
@@ -79,6 +85,10 @@ class Strategy(FlowerStrategy):
     shares_backbone: ClassVar[bool] = True
     #: Whether the method is undefined unless some client has a training sample of each class.
     needs_every_class: ClassVar[bool] = False
+    #: Whether one of the clients must be a target.
+    needs_target: ClassVar[bool] = False
+    #: The phase after which a round's model is complete, and a checkpoint can be taken.
+    closing_phase: ClassVar[str] = TRAIN
     #: What must be said wherever the method's name stands beside a result.
     caveat: ClassVar[str] = ""
     options: StrategyOptions
@@ -90,6 +100,8 @@ class Strategy(FlowerStrategy):
         self.sampler = Sampler(num_clients, given.join_ratio, given.seed, given.clients_per_round)
         rate = 0 if self.client.pools_data else given.client_drop_rate
         self.stragglers = Stragglers(self.sampler, rate, given.seed)
+        #: Known once the clients have introduced themselves.
+        self.target: int | None = None
         self.state = self.initial_state(model)
         #: The tag of each client's last accepted state, for those that have any.
         self.tags: dict[int, str] = {}
@@ -149,11 +161,18 @@ class Strategy(FlowerStrategy):
 
     def participants(self, exchange: Exchange) -> Sequence[int]:
         """Return the clients that take part."""
-        if exchange.clients == "sample":
-            drops = self.options.straggler_policy == "drop"
-            dropped = self.stragglers(exchange.step) if drops else {}
-            return [k for k in self.sampler(exchange.step) if k not in dropped]
-        return range(self.num_clients if exchange.clients == "all" else 0)
+        who, target = exchange.clients, [] if self.target is None else [self.target]
+        if who == "all" or (who == "scored" and not target):
+            return range(self.num_clients)
+        sources = []
+        if who in ("sample", "sources"):
+            dropped = self._slow(exchange) if self.options.straggler_policy == "drop" else {}
+            sources = [k for k in self.sampler(exchange.step) if k not in dropped and k not in target]
+        return sources + target * (who not in ("none", "sources"))
+
+    def _slow(self, exchange: Exchange) -> dict[int, float]:
+        slow = self.stragglers(exchange.step) if exchange.clients in ("sample", "sources") else {}
+        return {k: work for k, work in slow.items() if k != self.target}
 
     def instructions(self, exchange: Exchange, client_ids: Iterable[int]) -> list[Instruction]:
         """Address each client's download. Equal downloads share one `Parameters`, sent once."""
@@ -188,6 +207,9 @@ class Strategy(FlowerStrategy):
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """Wait for all clients and learn who is who."""
         self.roster = Roster(client_manager, self.num_clients)
+        self.target = self.roster.target
+        if self.needs_target and self.target is None:
+            raise InputError(f"{type(self).__name__} needs one client whose data `is_target`")
         return self._model_parameters()
 
     def configure_fit(
@@ -195,13 +217,13 @@ class Strategy(FlowerStrategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Open the exchange that this round stands for."""
         exchange = self.exchange(server_round)
-        slow = self.stragglers(exchange.step) if exchange.clients == "sample" else {}
+        slow, drops = self._slow(exchange), self.options.straggler_policy == "drop"
         calls = []
         for node, download, config in self.instructions(exchange, self.participants(exchange)):
             k = self.roster.id_of(node)
             if k in slow:
                 config[Key.WORK] = slow[k]
-            elif slow and self.options.straggler_policy == "drop":
+            elif drops and self.options.client_drop_rate and k != self.target:
                 config[Key.DROPPED] = self.stragglers.times_before(exchange.step)[k]
             config[Key.SAVE] = f"{self._run_id}-{server_round}"
             config[Key.KEEP] = self._resumable_tags.get(k, "")
@@ -218,7 +240,8 @@ class Strategy(FlowerStrategy):
         exchange = self.exchange(server_round)
         asked = self.participants(exchange)
         ordered = self.roster.in_client_order(results, failures, asked, str(exchange))
-        replies = [Reply(client_id, result) for client_id, result in ordered]
+        uniform = self.options.weighting == "uniform"
+        replies = [Reply(client_id, result, uniform) for client_id, result in ordered]
         try:
             getattr(self, f"after_{exchange.phase}")(replies)
             if name := _not_finite(self.state):

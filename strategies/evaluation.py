@@ -29,7 +29,7 @@ class EvaluationStrategy(FlowerStrategy):
 
     All clients are scored, sampled or not: before each training round t that is a multiple of
     `eval_gap`, and after the last exchange. Each result goes to Flower's `History`, and to
-    `evaluations` with its counts.
+    `evaluations` with its counts. Where one client is a target, it alone is scored.
 
     Args:
         strategy: the method.
@@ -52,13 +52,13 @@ class EvaluationStrategy(FlowerStrategy):
         """Return the evaluation that follows Flower's round `server_round`, if one does."""
         done = self.strategy.exchange(server_round)
         if server_round == self.num_rounds:
-            return Exchange(EVALUATE, done.step + 1, "all")
+            return Exchange(EVALUATE, done.step + 1, "scored")
         coming = self.strategy.exchange(server_round + 1)
         if coming.phase != TRAIN or coming.step % self.options.eval_gap:
             return None
         # A round may have several exchanges; only its first is preceded by an evaluation.
         opens_round = done.step < coming.step or done.phase == "start"
-        return Exchange(EVALUATE, coming.step, "all") if opens_round else None
+        return Exchange(EVALUATE, coming.step, "scored") if opens_round else None
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -90,9 +90,11 @@ class EvaluationStrategy(FlowerStrategy):
         final = server_round == self.num_rounds
         hits = sum(round(float(r.metrics["train_acc"]) * r.num_examples) for r in replies)
         scalars = {"train_acc": hits / samples} | self.strategy.readings()
+        if self.strategy.target is not None:
+            scalars |= {key: v for key, v in replies[0].metrics.items() if isinstance(v, float)}
         evaluation = Evaluation(exchange.step - final, final, Counts(**tables), loss, scalars)
         self.evaluations.append(evaluation)
-        return loss, {**compute_metrics(evaluation.counts, self.options.rare_class_k)}
+        return loss, {**compute_metrics(evaluation.counts, self.options.rare_class_k), **scalars}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """Leave it to the method."""

@@ -27,7 +27,7 @@ class FedNova(SteppingStrategy):
 
     def aggregate(self, replies: Sequence[Reply]) -> None:
         """Step towards the mean of the y_i weighted by p_i / a_i, and past it."""
-        n, a = np.array([(r.num_samples, float(r.result.metrics["a"])) for r in replies]).T
+        n, a = np.array([(r.weight, float(r.result.metrics["a"])) for r in replies]).T
         p = n / n.sum()
         self.effective_steps = float(p @ a)
         goal = average(replies, "model", weights=(p / a).tolist())

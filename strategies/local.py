@@ -1,7 +1,9 @@
 """Local, a yardstick: what each client reaches alone. The server only calls the rounds."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
+from fedbench.clients.base import Client
 from fedbench.clients.local import LocalClient
 from fedbench.messages import Bundle
 from fedbench.strategies.base import Exchange, Strategy
@@ -13,7 +15,7 @@ __all__ = ["Local"]
 class Local(Strategy):
     """Each client trains alone."""
 
-    client = LocalClient
+    client: ClassVar[type[Client]] = LocalClient
     citation = "A yardstick, without a paper"
     shares_backbone = False
 

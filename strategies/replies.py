@@ -1,6 +1,6 @@
 """Clients' replies, and the sums that a server takes over them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,13 @@ class Reply:
 
     client_id: int
     result: FitRes
+    #: Whether all replies weigh the same, rather than as their sample counts.
+    uniform: bool = False
+
+    @property
+    def weight(self) -> int:
+        """Its weight in a mean."""
+        return 1 if self.uniform else self.num_samples
 
     @property
     def num_samples(self) -> int:
@@ -33,13 +40,13 @@ class Reply:
 def average(
     replies: Sequence[Reply], group: str, *, weights: Sequence[float] | None = None
 ) -> Arrays:
-    """Return the mean of a group, weighted by the sample counts unless `weights` are given.
+    """Return the mean of a group, by the replies' own weights unless others are given.
 
     It is taken in the arrays' own type, one reply at a time.
     Integer arrays (BatchNorm's batch counters) are taken from the first reply.
     """
     mean: Arrays = {}
-    weights = weights or [reply.num_samples for reply in replies]
+    weights = weights or [reply.weight for reply in replies]
     total_weight = sum(weights)
     for reply, weight in zip(replies, weights, strict=True):
         for name, array in reply.upload[group].items():
@@ -58,3 +65,8 @@ def total(replies: Sequence[Reply], group: str) -> Arrays:
         for name, array in reply.upload[group].items():
             sums[name] = np.asarray(sums.get(name, 0) + array)
     return sums
+
+
+def squared_distance(a: Arrays, b: Arrays, names: Iterable[str]) -> float:
+    """Return ‖a − b‖² over these arrays."""
+    return float(sum(np.square(a[name] - b[name]).sum(dtype=np.float64) for name in names))

@@ -46,6 +46,10 @@ class Roster:
             )
         self.nodes = dict(zip(ids, nodes, strict=True))
         self.properties = dict(zip(ids, answers, strict=True))
+        targets = [k for k, answer in self.properties.items() if answer.get("is_target")]
+        if len(targets) > 1:
+            raise InputError(f"clients {listing(sorted(targets))} each say that they are the target")
+        self.target = targets[0] if targets else None
         self._ids = {node.cid: client_id for client_id, node in self.nodes.items()}
 
     def id_of(self, node: ClientProxy) -> int:

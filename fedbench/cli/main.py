@@ -16,6 +16,7 @@ COMMANDS = {
     "export": "write a client's predictor as ONNX",
     "methods": "list the methods, with their options and citations",
     "niid": "run an experiment with NIID-Bench's flags and protocol",
+    "adapt": "run federated domain adaptation, with FedDAF's flags",
     "partition-csv": "split a CSV file into one file for each party",
 }
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         advice = (
             " The same command with --resume continues the run."
-            if command in ("run", "niid")
+            if command in ("run", "niid", "adapt")
             else ""
         )
         print(f"Interrupted.{advice}", file=sys.stderr)

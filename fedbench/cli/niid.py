@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedbench.arguments import Parser
+from fedbench.cli import dialect
 from fedbench.cli.niid_data import DataOptions, deal
 from fedbench.cli.prepare import warn
 from fedbench.config import RunOptions, Widths, option
@@ -21,8 +22,6 @@ from fedbench.runtime.resources import Allocation
 _METHODS = {"fedavg": "FedAvg", "fedprox": "FedProx", "scaffold": "SCAFFOLD", "fednova": "FedNova"}
 _METHODS |= {"moon": "MOON", "local_training": "Local", "all_in": "Centralized"}
 _AUGMENT = {"cifar10": "crop", "cifar100": "rotate", "tinyimagenet": "rotate"}
-#: Our own flags that it passes on.
-OURS = ("output_root", "goal", "runtime", "workers", "threads", "fast_path", "resume", "quiet")
 
 
 class NiidOptions(DataOptions):
@@ -60,17 +59,11 @@ class NiidOptions(DataOptions):
 def main(argv: list[str]) -> None:
     """Prepare the partition under `output_root`, and run on it."""
     parser = Parser("fedbench niid", "Run an experiment with NIID-Bench's flags and protocol.")
-    parser.add_options(
-        NiidOptions.model_fields | {key: RunOptions.model_fields[key] for key in OURS}
-    )
-    given = dict(parser.read(argv).pairs)
-    ours = {key: given.pop(key) for key in OURS if key in given}
-    options = NiidOptions.parse(given)
-    run = translate(options) | ours
-    checked = Job.of([*run.items()]).run
-    Allocation.of(checked)
-    name = _federation_name(options)
-    out = checked.output_root / "federations" / f"seed{options.init_seed}" / name
+    options, ours = dialect.read(parser, argv, NiidOptions)
+    checked = dialect.check(run := translate(options) | ours)
+    noise = f"{options.noise_type}{options.noise}" * (options.noise > 0)
+    words = Path(options.dataset).name, options.scheme(), f"{options.n_parties}c", noise
+    out = dialect.federation_path(checked.output_root, options.init_seed, *words)
     with preparing(options.dataset, out) as stack:
         pool, made = deal(options, stack, warn)
         manifest = write_plan(pool, made, out, Path(options.dataset).name, warn).manifest
@@ -109,15 +102,5 @@ def translate(options: NiidOptions) -> dict[str, Any]:
     if options.alg in ("local_training", "all_in"):
         run |= {"rounds": 1, "clients_per_round": options.n_parties}
         run["same_initial"] = options.alg == "all_in"
-    # Runs that differ get folders of their own, as upstream's logs do.
-    goal = options.log_file_name or hashlib.sha256(repr(run).encode()).hexdigest()[:8]
-    return run | {"goal": _plain(goal), "device": device, "device_id": index or None}
-
-
-def _federation_name(options: NiidOptions) -> str:
-    parts = [Path(options.dataset).name, options.scheme(), f"{options.n_parties}c"]
-    return _plain("_".join(parts + [f"{options.noise_type}{options.noise}"] * (options.noise > 0)))
-
-
-def _plain(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text)[-100:]
+    goal = dialect.plain(options.log_file_name or dialect.fingerprint(run))
+    return run | {"goal": goal, "device": device, "device_id": index or None}

@@ -105,6 +105,8 @@ def describe(federation: Federation) -> None:
         "holdout": " (held out)",
         "pooled": " (the local ones together)",
     }.get(str(manifest.recipe.get("global_test")), "")
+    if manifest.target is not None:
+        origin = f"; client {manifest.target} is the target"
     print(
         f"{label_table(manifest)}\n\n"
         f"{manifest.num_clients} clients, {manifest.num_classes} classes, inputs of "

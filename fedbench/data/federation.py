@@ -29,6 +29,8 @@ class Description(BaseModel):
     partition: str
     recipe: dict[str, str | int | float | bool] = {}
     class_names: list[str]
+    #: For domain adaptation, the client that alone is scored. The others are sources.
+    target: int | None = None
     #: The names that natural clients had in the source.
     client_names: list[str] | None = None
     normalisation: Normalisation | None
@@ -48,6 +50,8 @@ class Manifest(Description):
     train_counts: list[list[int]]
     test_counts: list[list[int]]
     global_counts: list[int] | None
+    #: Those of the target's validation samples.
+    validation_counts: list[int] | None = None
 
     @property
     def num_clients(self) -> int:
@@ -79,6 +83,10 @@ class Federation(ABC):
     @abstractmethod
     def global_test(self) -> Samples:
         """Read the test set that all clients share."""
+
+    def validation(self) -> Samples | None:
+        """Read the target's validation samples, if it has any."""
+        return None
 
     def pooled(self, split: Split = "train") -> Samples:
         """Read all clients' training or test samples, in client order."""

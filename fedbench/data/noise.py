@@ -15,8 +15,7 @@ from fedbench.errors import InputError
 
 def client_noises(kind: str, std: float, count: int, shape: tuple[int, ...]) -> list[Noise]:
     """Return each client's noise, for inputs of this shape."""
-    if len(shape) != 3:
-        raise InputError("--noise is for images, and this data has none")
+    _require_images(shape)
     if kind == "level":
         return [Noise(std * k / max(count - 1, 1), 0, 0, max(shape[1:])) for k in range(count)]
     grid = max(1, math.ceil(math.sqrt(count - 1)))
@@ -24,6 +23,21 @@ def client_noises(kind: str, std: float, count: int, shape: tuple[int, ...]) -> 
         raise InputError(f"--noise_type space: the images are too small for {count - 1} patches")
     patches = [Noise(std, k // grid * side, k % grid * side, side) for k in range(count - 1)]
     return [*patches, Noise(0, 0, 0, 0)]
+
+
+def shift_noises(
+    std: float, normalisation: Normalisation | None, count: int, shape: tuple[int, ...]
+) -> list[Noise]:
+    """Return noise for the last client alone, whose deviation is `std` after normalisation."""
+    _require_images(shape)
+    if len(scales := set(normalisation.std if normalisation else [1.0])) > 1:
+        raise InputError("the controlled shift needs --normalise half or unit")
+    return [*[Noise(0, 0, 0, 0)] * (count - 1), Noise(std * scales.pop(), 0, 0, max(shape[1:]))]
+
+
+def _require_images(shape: tuple[int, ...]) -> None:
+    if len(shape) != 3:
+        raise InputError("--noise is for images, and this data has none")
 
 
 def with_noise(

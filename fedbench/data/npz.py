@@ -78,7 +78,10 @@ class NpzFederation(Federation):
         assert shape is not None
         num_classes = _count_classes(path, np.concatenate(labels), declared.get("num_classes"))
         counts = [np.bincount(y, minlength=num_classes).tolist() for y in labels]
+        if not 0 <= (target := declared.get("target", 0)) < num_clients:
+            raise InputError(f"{path}: config.json has the target {target}, which is no client")
         manifest = Manifest(
+            target=declared.get("target"),
             partition="NPZ files, as given",
             class_names=[str(c) for c in range(num_classes)],
             normalisation=None,
@@ -111,7 +114,7 @@ def _declared_sizes(file: Path) -> dict[str, int]:
         return {}
     try:
         config = json.loads(file.read_bytes())
-        keys = ("num_clients", "num_classes")
+        keys = ("num_clients", "num_classes", "target")
         return {key: int(config[key]) for key in keys if config.get(key) is not None}
     except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(f"cannot read {file}: {error}") from None

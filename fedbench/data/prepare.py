@@ -12,10 +12,11 @@ import numpy as np
 
 from fedbench.data.encoding import Column, encode
 from fedbench.data.federation import Description
-from fedbench.data.noise import client_noises, with_noise
+from fedbench.data.noise import client_noises, shift_noises, with_noise
 from fedbench.data.partition import Index
 from fedbench.data.prepared import PreparedFederation, Stream, check_destination, write_federation
-from fedbench.data.recipe import Plan, Recipe, plan
+from fedbench.data.recipe import Plan, Recipe
+from fedbench.data.domains import plan_any
 from fedbench.data.samples import NORMALISATIONS, Noise
 from fedbench.data.settings import Setting
 from fedbench.data.sources import fedrs
@@ -46,7 +47,7 @@ def prepare(source: str, request: Request, recipe: Recipe, out: Path) -> Prepare
     with preparing(source, out) as stack:
         pool = adjusted(open_source(source, request, stack), request.options)
         return write_plan(
-            pool, plan(pool, recipe, request.warn), out, Path(source).name, request.warn
+            pool, plan_any(pool, recipe, request.warn), out, Path(source).name, request.warn
         )
 
 
@@ -79,7 +80,7 @@ def deal(pool: Pool, setting: Setting, out: Path, warn: Warn = print) -> Prepare
         (int(y), hashlib.sha256(x.tobytes()).digest()) for x, y in zip(images, pool.y, strict=True)
     ]
     pool = pool.take(np.array(sorted(range(len(keys)), key=keys.__getitem__)))
-    return write_plan(pool, plan(pool, setting.recipe, warn), out, setting.source, warn, setting)
+    return write_plan(pool, plan_any(pool, setting.recipe, warn), out, setting.source, warn, setting)
 
 
 def adjusted(pool: Pool, options: SourceOptions) -> Pool:
@@ -111,7 +112,10 @@ def write_plan(
     noises = None
     if recipe.noise:
         shape = pool.read(np.zeros(1, dtype=np.int64)).shape[1:]
-        noises = client_noises(recipe.noise_type, recipe.noise, len(made.train), shape)
+        if recipe.target:
+            noises = shift_noises(recipe.noise, pool.normalisation, len(made.train), shape)
+        else:
+            noises = client_noises(recipe.noise_type, recipe.noise, len(made.train), shape)
 
     def stream(parts: list[tuple[Index, Noise | None]], number: int = 0) -> Stream:
         random = np.random.RandomState([recipe.seed, number])
@@ -130,11 +134,13 @@ def write_plan(
     elif noises:
         step = 1 if recipe.noisy_test == "copies" else len(noises)
         shared = [(made.global_test[k % step :: step], noise) for k, noise in enumerate(noises)]
-    facts: dict[str, Any] = recipe.model_dump() | {"source": source, "samples": len(pool.y)}
+    facts: dict[str, Any] = recipe.model_dump(exclude_none=True) | {"source": source, "samples": len(pool.y)}
     inferred = "inferred recipe: " if setting and setting.inferred else ""
+    aim = f", target {recipe.target} at {recipe.target_share}" if recipe.target else ""
     description = Description(
         setting=setting.name if setting else None,
-        partition=f"{inferred}{recipe.partition}, seed {recipe.seed}",
+        partition=f"{inferred}{recipe.partition}{aim}, seed {recipe.seed}",
+        target=len(made.train) - 1 if recipe.target else None,
         recipe=facts | ({"complete_size": pool.complete_size} if pool.complete_size else {}),
         class_names=pool.class_names,
         client_names=made.client_names,
@@ -146,7 +152,9 @@ def write_plan(
         (stream([(train, None)]), stream([(test, own[k])], k + 1))
         for k, (train, test) in enumerate(zip(made.train, made.test, strict=True))
     )
-    return write_federation(out, description, clients, stream(shared))
+    if made.validation is None:
+        return write_federation(out, description, clients, stream(shared))
+    return write_federation(out, description, clients, None, stream([(made.validation, own[-1])]))
 
 
 def _encoded(pool: Pool, training: Index, warn: Warn) -> tuple[Pool, list[Column]]:

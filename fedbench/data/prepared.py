@@ -29,10 +29,10 @@ from fedbench.errors import InputError
 from fedbench.files import partial_path, write_bytes
 
 MANIFEST = "manifest.json"
-_GLOBAL_TEST = "global_test"
+_GLOBAL_TEST, _VALIDATION = "global_test", "validation"
 
 
-def _stem(client_id: int, split: Split) -> str:
+def _stem(client_id: int | None, split: str) -> str:
     return f"clients/{client_id}/{split}"
 
 
@@ -59,7 +59,7 @@ class PreparedFederation(Federation):
         """Map one client's training or test samples."""
         counts = self.manifest.train_counts if split == "train" else self.manifest.test_counts
         samples = self._read(_stem(client_id, split), counts[client_id])
-        if split == "test" or not self.manifest.noise:
+        if split == "test" or not self.manifest.noise or not self.manifest.noise[client_id].std:
             return samples
         noise = np.array(self.manifest.noise[client_id], dtype=np.float32)
         return replace(samples, noise=np.tile(noise, (len(samples), 1)))
@@ -68,6 +68,11 @@ class PreparedFederation(Federation):
         """Map the global test set."""
         assert self.manifest.global_counts is not None
         return self._read(_GLOBAL_TEST, self.manifest.global_counts)
+
+    def validation(self) -> Samples | None:
+        """Map the target's validation samples, if it has any."""
+        counts = self.manifest.validation_counts
+        return self._read(_stem(self.manifest.target, _VALIDATION), counts) if counts else None
 
     def _read(self, stem: str, counts: list[int]) -> Samples:
         try:
@@ -130,7 +135,8 @@ def write_federation(
     path: Path,
     description: Description,
     clients: Iterable[tuple[Stream, Stream]],
-    global_test: Stream,
+    global_test: Stream | None,
+    validation: Stream | None = None,
 ) -> PreparedFederation:
     """Store each client's (train, test), one at a time. The folder appears only when it is whole.
 
@@ -154,7 +160,10 @@ def write_federation(
             (store(_stem(k, "train"), train), store(_stem(k, "test"), test))
             for k, (train, test) in enumerate(clients)
         ]
-        global_counts = store(_GLOBAL_TEST, global_test)
+        global_counts = store(_GLOBAL_TEST, global_test) if global_test else None
+        validation_counts = None
+        if validation and len(validation.y):
+            validation_counts = store(_stem(description.target, _VALIDATION), validation)
         manifest = Manifest(
             **dict(description),
             input_shape=first.shape[1:],
@@ -163,6 +172,7 @@ def write_federation(
             train_counts=[train for train, _ in counts],
             test_counts=[test for _, test in counts],
             global_counts=global_counts,
+            validation_counts=validation_counts,
         )
         write_bytes(partial / MANIFEST, manifest.model_dump_json().encode())
         _publish(partial, path)

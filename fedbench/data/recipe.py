@@ -42,6 +42,13 @@ class Recipe(Options):
     noisy_test: Literal["copies", "mixed"] = option(
         "copies", "the global test set has a copy with each client's noise, or takes turns"
     )
+    target: str | None = option(
+        None, "for domain adaptation: a domain, or `shift` for the test set under --noise"
+    )
+    target_share: float | None = option(
+        None, "the share that it trains on; by default 0.02 of a domain, 0.25 of shift's pool", gt=0, le=1
+    )
+    validation_share: float = option(0.0, "the share of a target domain to validate on", ge=0, lt=1)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ class Plan:
     test: list[Index]
     global_test: Index
     client_names: list[str] | None = None
+    #: The validation samples of the target, which is the last client. None without a target.
+    validation: Index | None = None
 
 
 def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:

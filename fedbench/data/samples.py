@@ -78,8 +78,8 @@ class Samples:
         """Return several sets of one federation as one."""
         xs, first = [part.x for part in parts if len(part)] or [parts[0].x], parts[0]
         x = np.concatenate(xs) if isinstance(xs[0], np.ndarray) else sparse.vstack(xs, "csr")
-        noises = [part.noise for part in parts if part.noise is not None]
-        noise = np.concatenate(noises) if noises else None
+        noises = [np.zeros((len(p), 4), np.float32) if p.noise is None else p.noise for p in parts]
+        noise = np.concatenate(noises) if any(p.noise is not None for p in parts) else None
         return cls(x, np.concatenate([part.y for part in parts]), first.normalisation, noise)
 
     def label_counts(self, num_classes: int) -> NDArray[np.int64]:
@@ -93,8 +93,13 @@ class Samples:
 
 @dataclass(frozen=True)
 class ClientData:
-    """All that one client reads. Without `global_test`, its own test set stands in."""
+    """All that one client reads. Without `global_test`, its own test set stands in.
+
+    In domain adaptation one client `is_target`, and may have `validation` samples.
+    """
 
     train: Samples
     test: Samples
     global_test: Samples | None
+    is_target: bool = False
+    validation: Samples | None = None

@@ -1,6 +1,7 @@
 """What a run shows: a progress bar on a terminal, plain lines in a pipe, and the final table."""
 
 import math
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -10,7 +11,9 @@ from rich import box, progress
 from rich.console import Console as Screen
 from rich.table import Table
 
-from fedbench.metrics import METRICS, Evaluation
+from fedbench.metrics import METRICS, TARGET_METRICS, Evaluation, compute_metrics
+
+_PLAIN_ACCURACIES = {"train_acc": "Train", "global_test_acc": "Test"}
 
 
 class Console:
@@ -67,11 +70,12 @@ class Console:
             self._bar = None
 
     def table(self, metrics: Mapping[str, float | None]) -> None:
-        """Show the 8 metrics."""
-        rows = [(name, percent(metrics[key], 4)) for key, name in METRICS.items()]
+        """Show the metrics, and without local test sets the plain accuracies too."""
+        names = headline(metrics) | (_PLAIN_ACCURACIES if metrics["local_test_acc"] is None else {})
+        rows = [(name, percent(metrics[key], 4)) for key, name in names.items()]
         if self._interactive:
             table = Table("Metric", box=box.ROUNDED)
-            table.add_column("Accuracy, %", justify="right")
+            table.add_column("%", justify="right")
             for row in rows:
                 table.add_row(*row)
             self._screen.print(table)
@@ -84,14 +88,22 @@ def percent(value: float | None, decimals: int) -> str:
     return "N/A" if value is None or math.isnan(value) else f"{100 * value:.{decimals}f}"
 
 
-def other_figures(row: Evaluation) -> str:
-    """Format the scalars of an evaluation, and without local test sets its plain accuracies."""
-    accuracies = {"train_acc": "train accuracy", "global_test_acc": "test accuracy"}
-    figures = row.extras
-    shown = [f"{key} {value:.4g}" for key, value in figures.items() if key not in accuracies]
-    if not row.counts.local_total.any():
-        shown += [f"{name} {percent(figures[key], 2)}" for key, name in accuracies.items()]
-    return "".join(f"  {text}" for text in shown)
+def evaluation_line(row: Evaluation, rare_class_k: int) -> str:
+    """Put an evaluation on one line: its metrics, its loss, and what else was measured."""
+    figures = compute_metrics(row.counts, rare_class_k) | row.extras
+    names = headline(figures) | ({} if row.counts.local_total.any() else _PLAIN_ACCURACIES)
+    parts = [f"{name} {percent(figures[key], 1)}" for key, name in names.items()]
+    others: dict[str, list[str]] = {"loss": [f"{row.train_loss:.3f}"]}
+    for key, value in row.scalars.items():
+        if key not in names | _PLAIN_ACCURACIES:  # beta_0, beta_1, ... go together.
+            others.setdefault(re.sub(r"_\d+$", "", key), []).append(f"{value:.3g}")
+    parts += [f"{name} {'/'.join(values)}" for name, values in others.items()]
+    return f"{'at the end' if row.final else f'before round {row.step}'}: {'  '.join(parts)}"
+
+
+def headline(figures: Mapping[str, object]) -> dict[str, str]:
+    """Return the keys and names of what to show: a target's three figures, or else the 8."""
+    return TARGET_METRICS if "target_acc" in figures else METRICS
 
 
 def _clock(seconds: float) -> str:

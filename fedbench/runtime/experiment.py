@@ -19,12 +19,14 @@ from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
 from fedbench.registry import builtin_methods
+from fedbench.runtime.checks import check_data
 from fedbench.runtime.console import Console
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
 from fedbench.storage.pretrained import Pretrained
 from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.evaluation import EvaluationStrategy
+from fedbench.training.batches import cut
 from fedbench.strategies.head import HeadOptions
 
 #: Options that change no result, so a resumed run may give them anew. Data and backbones are
@@ -59,19 +61,10 @@ class Experiment:
                 raise InputError(f"--{key} {given} contradicts {federation.path}, which has {has}")
         setting = settings().get(manifest.setting or "")
         model = Job.of(pairs, setting=setting).run.model or default_name(manifest.input_shape)
-        job = Job.of([*pairs, *sizes.items(), ("model", model)], setting=setting)
-        _check_test_sets(job.run.global_test, federation)
-        shape = manifest.input_shape
-        if (user := job.client.image_option()) and (len(shape) != 3 or shape[0] not in (1, 3)):
-            raise InputError(f"{user} needs grey or RGB images, but samples are {list(shape)}")
-        absent = [
-            str(c) for c, n in enumerate(zip(*manifest.train_counts, strict=True)) if not any(n)
-        ]
-        if absent and job.method.needs_every_class:
-            raise InputError(
-                f"{job.method.__name__} needs a training sample of every class, "
-                f"and no client has one of class {listing(absent)}"
-            )
+        # A target's samples are for it alone.
+        roles = [("global_test", "local")] * (manifest.target is not None)
+        job = Job.of([*pairs, *sizes.items(), ("model", model), *roles], setting=setting)
+        check_data(job, federation)
         pretrained = (
             Pretrained.open(source, console.say) if (source := job.run.pretrained) else None
         )
@@ -162,7 +155,13 @@ class Experiment:
                 f"{user} needs the range of the pixels, which this data does not record: it takes "
                 "[−1, 1]. For the reference's files, name their setting as --dataset."
             )
-        idle = [k for k, counts in enumerate(manifest.train_counts) if sum(counts) < fewest]
+        sizes = [sum(counts) for counts in manifest.train_counts]
+        least = [fewest] * len(sizes)
+        if (target := manifest.target) is not None:
+            own = job.client.of_target()
+            own.check_target(len(cut(torch.arange(sizes[target]), own.batch_size, own.shortest_batch(model))))
+            least[target] = own.fewest_samples(model)
+        idle = [k for k, size in enumerate(sizes) if size < least[k]]
         if idle and not self.backbone and not client.pools_data:
             fate = (
                 "leave the model unchanged, at their full weight"
@@ -170,7 +169,7 @@ class Experiment:
                 else "are left out"
             )
             found.append(
-                f"{len(idle)} clients have fewer than {fewest} training samples, so they take no "
+                f"{len(idle)} clients have fewer than {least[idle[0]]} training samples, so they take no "
                 f"step and {fate}: {listing(idle, 50)}"
             )
         return found
@@ -214,22 +213,12 @@ class Experiment:
             "two_predictors": job.two_predictors,
             "caveat": self.caveat,
             "shares_backbone": job.method.shares_backbone,
+            "target": self.federation.manifest.target,
             "data_path": str(self.federation.path),
             "data_partition": self.federation.manifest.partition,
             "data_warning": incompleteness(self.federation.manifest),
             **environment(gpu),
         }
-
-
-def _check_test_sets(asked: str, federation: Federation) -> None:
-    manifest = federation.manifest
-    if asked == "file" and manifest.global_counts is None:
-        raise InputError(
-            f"{federation.path} has no global_test.npz. With --global_test pooled, the union of "
-            "the local test sets stands in."
-        )
-    if asked != "file" and not any(map(any, manifest.test_counts)):
-        raise InputError(f"--global_test {asked}: {federation.path} has no local test sets")
 
 
 def _inherited(backbone: Backbone, fact: str, default: Any) -> Any:

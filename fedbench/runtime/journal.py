@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from fedbench.files import sync, write_json
-from fedbench.messages import TRAIN
+from fedbench.files import sync, write_bytes, write_json
+from fedbench.metrics import Evaluation, reported
 from fedbench.models.fast.rewrite import full_state
 from fedbench.models.model import Model
 from fedbench.runtime.transport import Transport
@@ -56,7 +56,8 @@ class Journal:
             progress.timestamp = datetime.now().astimezone().isoformat(timespec="seconds")
         exchange, every = self._method.exchange(server_round), self._config["ckpt_every"]
         ends_training = exchange.step == self._config["global_rounds"]
-        if every and exchange.phase == TRAIN and (exchange.step % every == 0 or ends_training):
+        closes = exchange.phase == self._method.closing_phase
+        if every and closes and (exchange.step % every == 0 or ends_training):
             self._save_model(self._folder.checkpoint(exchange.step), exchange.step)
         if not last and (began := time.monotonic()) >= self._next_point:
             self._write_resume_point()
@@ -81,7 +82,15 @@ class Journal:
         write_resume_point(folder.resume_point, self._method.snapshot(), self.progress)
         self._saved_tags = tags
         folder.client_states.retain(tags)
+        if self.progress.evaluations:
+            best = folder.candidate(self._reported.rounds_trained)
+            for outdone in {*best.parent.glob("*.pt")} - {best}:
+                outdone.unlink()
         self._write_detail()
+
+    @property
+    def _reported(self) -> Evaluation:
+        return reported(self.progress.evaluations, self._config["select"])
 
     def _write_detail(self) -> None:
         rows = self.progress.evaluations
@@ -99,5 +108,9 @@ class Journal:
         traffic: tuple[float, float] = progress.total_comm_bytes, progress.wire_bytes
         if self._method.client.pools_data:  # Its messages are an artefact of the simulation.
             traffic = math.nan, math.nan
-        metrics = final_metrics(progress.evaluations[-1], self._config["rare_class_k"], *traffic)
+        metrics = final_metrics(row := self._reported, self._config["rare_class_k"], *traffic)
+        if self._config["select"] == "validation":
+            metrics["selected_round"] = row.rounds_trained
+            if self._config["save_predictors"]:
+                write_bytes(folder.deployment, folder.candidate(row.rounds_trained).read_bytes())
         write_json(folder.metrics, metrics)  # Last: it marks the run as finished.

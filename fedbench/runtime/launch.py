@@ -80,9 +80,10 @@ def report(experiment: Experiment, console: Console) -> RunResult:
     """Show the results as the folder has them."""
     folder, job = experiment.folder, experiment.job
     result = RunResult(folder.path, read_json(folder.metrics), experiment.caveat)
-    console.say(
-        f"\nAll {job.run.num_clients} clients, scored after the last exchange with {job.predictor}:"
-    )
+    target, chosen = experiment.federation.manifest.target, result.metrics.get("selected_round")
+    who = f"All {job.run.num_clients} clients" if target is None else f"The target, client {target}"
+    when = f"{chosen:g} rounds (chosen on validation samples)" if chosen is not None else "the last exchange"
+    console.say(f"\n{who}, scored after {when} with {job.predictor}:")
     console.table(result.metrics)
     if experiment.caveat:
         console.say(f"{experiment.algorithm} here is {experiment.caveat}.")

@@ -13,10 +13,10 @@ from flwr.server.client_proxy import ClientProxy
 from fedbench.config import ModelOptions
 from fedbench.errors import InputError, RoundError, RunError
 from fedbench.messages import GRADIENT, TRAIN, Bundle, Key
-from fedbench.metrics import METRICS
+from fedbench.metrics import reported
 from fedbench.models.model import Model
 from fedbench.parameters import ArrayParameters
-from fedbench.runtime.console import Console, other_figures, percent
+from fedbench.runtime.console import Console, evaluation_line
 from fedbench.runtime.dispatch import dispatch
 from fedbench.runtime.dissimilarity import dissimilarity
 from fedbench.runtime.experiment import Experiment, environment
@@ -101,7 +101,8 @@ class RunServer(Server):
             journal.progress.rounds_done,
             self.strategy.num_rounds,
         )
-        traffic = Traffic(self._model, self._method.num_clients, journal.progress)
+        audience = self._method.num_clients if self._method.target is None else None
+        traffic = Traffic(self._model, audience, journal.progress)
         if done:
             self._console.say(f"Resuming after {self._method.exchange(done)}")
         self._console.start(done, num_rounds)
@@ -110,10 +111,9 @@ class RunServer(Server):
             try:
                 self._fit_round(server_round, timeout, traffic)
                 self._evaluate_round(server_round, timeout, traffic, history)
+                self._save_predictors(config, server_round, timeout)
                 journal.after_round(server_round)
                 if server_round == num_rounds:
-                    if self._experiment.job.run.save_predictors:
-                        self._save_predictors(config, timeout)
                     journal.finish()
             except RoundError:
                 raise
@@ -151,9 +151,7 @@ class RunServer(Server):
         self._transport.commit(self._method.tags)
         history.add_loss_distributed(server_round, loss)
         history.add_metrics_distributed(server_round, metrics)
-        scores = (f"{name} {percent(float(metrics[key]), 1)}" for key, name in METRICS.items())
-        when = "at the end" if row.final else f"before round {row.step}"
-        self._console.say(f"{when}: {'  '.join(scores)}  loss {loss:.3f}{other_figures(row)}")
+        self._console.say(evaluation_line(row, self._experiment.job.evaluation.rare_class_k))
 
     def _gradients(
         self, exchange: Exchange, server_round: int, timeout: float | None
@@ -179,20 +177,27 @@ class RunServer(Server):
             for node, result in self._ask("fit", some, exchange, server_round, timeout):
                 yield Reply(id_of(node), result)
 
-    def _save_predictors(self, config: dict[str, Any], timeout: float | None) -> None:
-        """Send the last evaluation's message once more, as a `fit`, which can return arrays."""
-        method, last = self._method, self.strategy.num_rounds
-        exchange, folder = self.strategy.due(last), self._experiment.folder
-        assert exchange is not None
+    def _save_predictors(self, config: dict[str, Any], server_round: int, timeout: float | None) -> None:
+        """If this round's evaluation is the one to report, send its message again, as a `fit`."""
+        method, folder, options = self._method, self._experiment.folder, self._experiment.job.run
+        if not options.save_predictors or (exchange := self.strategy.due(server_round)) is None:
+            return
+        row, path = self.strategy.evaluations[-1], folder.deployment
+        if options.select == "validation":
+            path = folder.candidate(row.rounds_trained)
+        elif not row.final:
+            return
+        if row is not reported(self.strategy.evaluations, options.select):
+            return
         writer = DeploymentWriter(self._model, folder.spool)
         calls = method.instructions(exchange, method.participants(exchange))
         asked = [(node, FitIns(download, orders)) for node, download, orders in calls]
-        for reply in self._one_by_one(asked, exchange, last, timeout):
+        for reply in self._one_by_one(asked, exchange, server_round, timeout):
             writer.add(reply.upload, method.download(exchange, reply.client_id))
         manifest = self._experiment.federation.manifest
         writer.write(
-            folder.deployment,
-            **{key: config[key] for key in (*FACTS, "predictor", "fast_path", "threads")},
+            path,
+            **{key: config[key] for key in (*FACTS, "predictor", "fast_path", "threads", "target", "num_clients")},
             **manifest.model_dump(
                 include={"class_names", "input_shape", "normalisation", "columns"}
             ),

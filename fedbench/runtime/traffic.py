@@ -17,10 +17,11 @@ class Traffic:
     """Adds to a run's `wire_bytes` and `total_comm_bytes`.
 
     The second counts full-shape payloads, and every download once for each of the K clients,
-    because the reference broadcasts to all of them, sampled or not.
+    because the reference broadcasts to all of them, sampled or not. Without K, as in domain
+    adaptation, a download counts for those who get it.
     """
 
-    def __init__(self, model: Model, num_clients: int, progress: Progress) -> None:
+    def __init__(self, model: Model, num_clients: int | None, progress: Progress) -> None:
         self._dead, self._num_clients, self._progress = dead_counts(model), num_clients, progress
 
     def down(self, payloads: Sequence[Payload], *, broadcast: bool) -> None:
@@ -28,7 +29,7 @@ class Traffic:
         sent, full = self._sizes(payloads)
         self._progress.wire_bytes += sent
         if broadcast:
-            self._progress.total_comm_bytes += full * self._num_clients // len(payloads)
+            self._progress.total_comm_bytes += full * (self._num_clients or len(payloads)) // len(payloads)
 
     def up(self, payloads: Sequence[Payload]) -> None:
         """Count one exchange's uploads."""

@@ -26,6 +26,7 @@ class Worker:
         self._workspace = Workspace(experiment.model().to(device), fast=self._job.run.fast_path)
         self._build = experiment.model
         self._shard = lru_cache(_CACHED_SHARDS)(self._federation.shard)
+        self._validation = cache(self._federation.validation)
         self._pooled = cache(self._federation.pooled)
 
     @cached_property
@@ -37,7 +38,9 @@ class Worker:
     def client(self, client_id: int, store: StateStore) -> Client:
         """Build a client, for one message."""
         train, test = self._shard(client_id, "train"), self._shard(client_id, "test")
-        data = ClientData(train, test, self._global_test)
+        is_target = client_id == self._federation.manifest.target
+        validation = self._validation() if is_target else None
+        data = ClientData(train, test, self._global_test, is_target, validation)
         options = dict(self._job.client)
         client = self._job.method.client(client_id, self._workspace, data, store=store, **options)
         client.build = self._build

@@ -29,7 +29,7 @@ class _Network(nn.Module):
         return self.head(self.backbone(images))
 
 
-def export_onnx(predictor: Predictor, client_id: int, view: View, out: Path) -> None:
+def export_onnx(predictor: Predictor, client_id: int | None, view: View, out: Path) -> None:
     """Write the file, once onnxruntime has given PyTorch's logits with it."""
     position, multilayer, head = predictor._parts(client_id, view)
     if head.adapts:
@@ -58,7 +58,7 @@ def export_onnx(predictor: Predictor, client_id: int, view: View, out: Path) -> 
     for node in proto.graph.node:
         node.ClearField("metadata_props")  # They hold this machine's paths.
     facts = {"algorithm": predictor.algorithm, "caveat": predictor.caveat, "view": view}
-    facts["client_id"] = str(client_id)
+    facts["client_id"] = str(predictor.target if client_id is None else client_id)
     facts |= {
         key: json.dumps(predictor._stored[key])
         for key in ("class_names", "normalisation", "columns")

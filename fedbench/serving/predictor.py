@@ -50,6 +50,7 @@ class Predictor:
         class_names: the name of each label.
         input_shape: that of one input, as (channels, height, width) or (features,).
         num_clients: the clients are 0 to `num_clients` − 1.
+        target: in domain adaptation, the one client that has a predictor.
     """
 
     def __init__(self, path: Path, device: torch.device, model: str | None) -> None:
@@ -58,7 +59,8 @@ class Predictor:
         self.caveat: str = self._stored["caveat"]
         self.class_names: list[str] = self._stored["class_names"]
         self.input_shape: tuple[int, ...] = tuple(self._stored["input_shape"])
-        self.num_clients = len(self._stored["clients"])
+        self.target: int | None = self._stored["target"]
+        self.num_clients: int = self._stored["num_clients"]
         given = self._stored["normalisation"]
         self._normalisation = Normalisation(**given) if given else None
         self._columns = [Column(**column) for column in self._stored["columns"] or []]
@@ -98,7 +100,7 @@ class Predictor:
     def predict(
         self,
         images: Any,
-        client_id: int,
+        client_id: int | None = None,
         batch_size: int = FEATURE_BATCH,
         *,
         view: View = "local",
@@ -112,13 +114,13 @@ class Predictor:
             images: [n, channels, height, width]. Floats are taken as normalised, uint8 as raw.
                 For other data, [n, features], dense or sparse. If the data was a table, also a
                 data frame or a dict of its raw columns.
-            client_id: whose predictor to use.
+            client_id: whose predictor to use; by default the target's, if there is one.
             batch_size: images in a forward pass. Other sizes can change the rounding.
             view: the predictor that the protocol uses on the `local` or the `global` test set.
         """
         return self._predict(self._inputs(images), self._normalisation, client_id, batch_size, view)
 
-    def _predict_pictures(self, files: Sequence[Path], client_id: int, view: View) -> Tensor:
+    def _predict_pictures(self, files: Sequence[Path], client_id: int | None, view: View) -> Tensor:
         """Label image files, whose pixels run to 255 whatever the training data's did."""
         if self._normalisation is None:
             raise InputError(_NOT_RAW)
@@ -134,7 +136,7 @@ class Predictor:
         return read_libsvm_rows(file, self.input_shape[0])
 
     def _predict(
-        self, x: Inputs, normalisation: Normalisation | None, k: int, batch_size: int, view: View
+        self, x: Inputs, normalisation: Normalisation | None, k: int | None, batch_size: int, view: View
     ) -> Tensor:
         position, multilayer, head = self._parts(k, view)
         if not isinstance(batch_size, Integral) or batch_size < 1:
@@ -147,9 +149,15 @@ class Predictor:
             samples = Samples(x, np.zeros(x.shape[0], dtype=np.int64), normalisation)
             return extract.logits(head, samples).argmax(1)
 
-    def _parts(self, client_id: int, view: str) -> tuple[int, bool, Head]:
+    def _parts(self, client_id: int | None, view: str) -> tuple[int, bool, Head]:
         """Return the position of a client's backbone, whether all stages count, and its head."""
-        if not isinstance(client_id, Integral) or not 0 <= client_id < self.num_clients:
+        if self.target is not None:
+            if client_id not in (None, self.target):
+                raise InputError(f"client {client_id!r}: only the target, {self.target}, has a predictor")
+            client_id = 0
+        elif client_id is None:
+            raise InputError(f"name a client, from 0 to {self.num_clients - 1} (--client)")
+        elif not isinstance(client_id, Integral) or not 0 <= client_id < self.num_clients:
             raise InputError(f"client {client_id!r}: this run has 0 to {self.num_clients - 1}")
         if view not in VIEWS:
             raise InputError(f"view {view!r} is neither 'local' nor 'global'")

@@ -45,7 +45,7 @@ def write_summary(
             file[f"rs_{key}"] = [row[key] for row in rows]
         file["rs_test_acc"] = [row["local_test_acc"] for row in rows]
         file["rs_train_loss"] = [row.train_loss for row in record]
-        file["rs_test_auc"] = np.empty(0)
+        file["rs_test_auc"] = [r.scalars["target_auc"] for r in record if "target_auc" in r.scalars]
         extras = [row.extras for row in record]
         for key in dict.fromkeys(key for row in extras for key in row):
             file[f"rs_{key}"] = [row.get(key, math.nan) for row in extras]
@@ -56,9 +56,9 @@ def write_detail(
 ) -> None:
     """Write the counts of every evaluation so far."""
     first = record[0].counts
-    has_global_test = config["global_test"] == "file"
+    has_global_test = config["global_test"] != "local"
     static = {
-        "client_ids": np.arange(first.train.shape[0], dtype=np.int64),
+        "client_ids": np.arange(len(first.train), dtype=np.int64) + (config["target"] or 0),
         "class_ids": np.arange(first.train.shape[1], dtype=np.int64),
         "train_samples": first.train.sum(1),
         "test_samples": first.local_total.sum(1),

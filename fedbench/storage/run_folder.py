@@ -41,6 +41,10 @@ class RunFolder:
         """Return the file of the model after training round `step`."""
         return self.path / "checkpoints" / f"round_{step:03d}.pt"
 
+    def candidate(self, rounds: int) -> Path:
+        """Return where the predictor after so many rounds waits, while it is the best validated."""
+        return self._resume / "candidates" / f"{rounds}.pt"
+
     @property
     def finished(self) -> bool:
         """Whether the run has written its results."""

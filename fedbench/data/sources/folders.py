@@ -55,7 +55,7 @@ def read_folders(root: Path, options: SourceOptions, warn: Warn) -> Pool:
     shape = common_shape(files, options.img_size, warn)
     return Pool(
         np.repeat(y, sizes),
-        lambda index: read_pictures([files[i] for i in index], shape),
+        lambda index: read_pictures([files[i] for i in index], shape, truncated=options.allow_truncated),
         class_names,
         HALF.for_channels(shape[0]),
         np.repeat(is_test, sizes) if 0 < is_test.sum() < len(groups) else None,
@@ -87,8 +87,8 @@ def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
         # A class may be called "train".
         is_split = at is not None and (at < len(parts) - 1 or _is_split(here))
         split = _SPLITS[parts.pop(at).lower()] if at is not None and is_split else ""
-        if parts[-1:] == ["images"] and (len(parts) > 1 or split):
-            parts.pop()
+        if len(parts) > 1 or split:  # as in Tiny-ImageNet and Office
+            parts = [part for part in parts if part != "images"]
         if files and not parts and (here.parent / _ANNOTATIONS).is_file():
             yield from _annotated(here, files, split)
         elif files:

@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from fedbench.errors import InputError, listing
 
@@ -84,14 +84,14 @@ def resized(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
     return np.array(done, dtype=np.uint8).reshape(*pixels.shape[:2], side, side)
 
 
-def read_pictures(files: Sequence[File], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def read_pictures(files: Sequence[File], shape: tuple[int, ...], *, truncated: bool = False) -> NDArray[np.uint8]:
     """Decode anybody's pictures as a viewer shows them, to bytes [n, *shape] in grey or RGB."""
     channels, height, width = shape
     if channels not in (1, 3):
         raise InputError(f"image files cannot supply this model's {channels} channels")
     pixels = np.empty((len(files), *shape), dtype=np.uint8)
     for row, file in zip(pixels, files, strict=True):
-        with _opened(file) as image:
+        with _opened(file) as image, _tolerating(truncated):
             upright = ImageOps.exif_transpose(image)
             if upright.has_transparency_data:
                 white = Image.new("RGBA", upright.size, "white")
@@ -100,6 +100,15 @@ def read_pictures(files: Sequence[File], shape: tuple[int, ...]) -> NDArray[np.u
             picture = picture.resize((width, height), Image.Resampling.BILINEAR)
         row[:] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
     return pixels
+
+
+@contextmanager
+def _tolerating(truncated: bool) -> Iterator[None]:
+    before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, truncated
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
 @contextmanager

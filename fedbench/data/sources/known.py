@@ -31,6 +31,14 @@ _KNOWN: dict[str, tuple[tuple[str, ...], int | None, str]] = {
     "svhn": (("SVHN", "svhn"), 99_289, ""),
     "tinyimagenet": (("tiny-imagenet-200", "tinyimagenet"), 110_000, "http://cs231n.stanford.edu"),
     "femnist": (("FEMNIST", "femnist"), None, "https://leaf.cmu.edu"),
+    "pacs": (("PACS/kfold", "PACS", "pacs"), 9_991, "its authors (Li et al., 2017)"),
+    "vlcs": (("VLCS", "vlcs"), 10_729, "its authors (Fang et al., 2013)"),
+    "officecaltech10": (("Office_Caltech10", "office_caltech10"), 2_533, "its authors (Gong et al., 2012)"),
+    "officehome": (
+        ("OfficeHome/OfficeHomeDataset_10072016", "OfficeHome", "OfficeHomeDataset_10072016"),
+        15_588,
+        "its authors (Venkateswara et al., 2017)",
+    ),
     "a9a": (("a9a",), 48_842, _LIBSVM),
     "covtype": (
         ("covtype", "covtype.libsvm.binary", "covtype.libsvm.binary.bz2"),
@@ -41,6 +49,7 @@ _KNOWN: dict[str, tuple[tuple[str, ...], int | None, str]] = {
     "susy": (("SUSY", "SUSY.xz"), 5_000_000, _LIBSVM),
 }
 _OTHER_NAMES = {"fashionmnist": "fmnist", "tinyimagenet200": "tinyimagenet", "generated": "fcube"}
+_OTHER_NAMES["offciecaltech10"] = "officecaltech10"  # as FedDAF's code spells it
 NAMES = [*_KNOWN, "digits", "fcube", "synthetic:A,B", "synthetic:iid"]
 _NUMBER = r"(\d{1,3}(?:\.\d+)?)"
 

@@ -36,6 +36,7 @@ class SourceOptions(Options):
     normalise: Literal["auto", "half", "unit", "imagenet", "cifar100"] = option(
         "auto", "pixels go to [−1, 1] (`half`, the default), to [0, 1], or by a data set's moments"
     )
+    allow_truncated: bool = option(False, "fill an image file that ends early, and go on")
     label_column: str | None = option(None, "by default the one named label, class, target or y")
     client_column: str | None = option(None, "the column that says whose a row is")
     text_columns: Names = option((), "columns of categories that look like numbers, as a,b")

@@ -1,0 +1,12 @@
+"""TargetOnly's client: the target trains a model of its own, and sends nothing."""
+
+from fedbench.clients.local import LocalClient
+from fedbench.clients.adapting import AdaptingOptions
+
+__all__ = ["TargetOnlyClient"]
+
+
+class TargetOnlyClient(LocalClient):
+    """Local's client, with the defaults of domain adaptation."""
+
+    options: AdaptingOptions

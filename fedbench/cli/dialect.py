@@ -1,0 +1,46 @@
+"""What the commands that speak another tool's flags share."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedbench.arguments import Parser
+from fedbench.config import Options, RunOptions
+from fedbench.job import Job
+from fedbench.runtime.resources import Allocation
+
+#: Our own flags, which they pass on.
+COMMON = ("output_root", "goal", "runtime", "workers", "threads", "fast_path", "resume", "quiet")
+T = TypeVar("T", bound=Options)
+
+
+def read(parser: Parser, argv: list[str], dialect: type[T], *more: str) -> tuple[T, dict[str, Any]]:
+    """Return the dialect's options, and those of ours that were given."""
+    parser.add_options(dialect.model_fields | {k: RunOptions.model_fields[k] for k in COMMON + more})
+    given = dict(parser.read(argv).pairs)
+    ours = {key: given.pop(key) for key in COMMON + more if key in given}
+    return dialect.parse(given), ours
+
+
+def check(run: dict[str, Any]) -> RunOptions:
+    """Refuse bad options, or a device that is absent, before any data is read."""
+    options = Job.of([*run.items()]).run
+    Allocation.of(options)
+    return options
+
+
+def fingerprint(run: dict[str, Any]) -> str:
+    """Return a default goal. Runs that differ get folders of their own, as those tools' logs do."""
+    return hashlib.sha256(repr(sorted(run.items())).encode()).hexdigest()[:8]
+
+
+def federation_path(output_root: Path, seed: int, *parts: object) -> Path:
+    """Return where such a command keeps the federation that these words describe."""
+    name = plain("_".join(str(part) for part in parts if part))
+    return output_root / "federations" / f"seed{seed}" / name
+
+
+def plain(text: str) -> str:
+    """Make a text fit a goal or a folder's name."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text)[-100:]

@@ -1,0 +1,20 @@
+"""FedAvgFT: an unweighted FedAvg, in which the target predicts with its model before averaging."""
+
+from collections.abc import Sequence
+
+from fedbench.clients.fedavgft import FedAvgFTClient
+from fedbench.strategies.adapting import FEDDAF, AdaptingStrategy
+from fedbench.strategies.replies import Reply, average
+
+__all__ = ["FedAvgFT"]
+
+
+class FedAvgFT(AdaptingStrategy):
+    """FedAvg, fine-tuned by the target in each round."""
+
+    client = FedAvgFTClient
+    citation = f"A baseline in {FEDDAF}"
+
+    def after_train(self, replies: Sequence[Reply]) -> None:
+        """Average all models alike, the target's included."""
+        self.state["model"] = average(replies, "model", weights=[1] * len(replies))
