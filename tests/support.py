@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -36,11 +37,24 @@ def accepts(algorithm, **options):
     return True
 
 
+def with_roles(algorithm, folder):
+    """Return an NPZ federation; for a method that needs a target, a copy whose client 0 is one."""
+    if not builtin_methods()[algorithm].needs_target:
+        return folder
+    if not (copy := folder.with_name(f"{folder.name}-roles")).exists():
+        known = read_json(folder) if (folder / "config.json").exists() else {}
+        shutil.copytree(folder, copy)
+        (copy / "config.json").write_text(json.dumps(known | {"target": 0}))
+    return copy
+
+
 def brief(algorithm):
     """The options with which a built-in method runs quickly, and has a backbone if it needs one."""
     method = builtin_methods()[algorithm]
     fields = fields_for(method)
     options = {name: value for name, value in FEWER.items() if name in fields}
+    if method.needs_target:
+        options |= {"target_batch_size": 4, "target_learning_rate": 0.02, "local_learning_rate": 0.02}
     if "train_backbone" not in fields:
         return options
     try:
@@ -94,14 +108,15 @@ def assert_predicts_its_counts(path, device="cpu"):
     """Every client's saved predictors give the counts of the run's last evaluation."""
     config, record, predictor = read_json(path), detail(path), Predictor.load(path, device)
     _, federation = open_dataset(config["data_path"], Path(config["data_root"]), print)
-    for k in range(config["num_clients"]):
-        for view, table, samples in (
-            ("local", "personalized", federation.shard(k, "test")),
-            ("global", "generalization", federation.global_test()),
-        ):
+    target = config["target"]
+    for row, k in enumerate(range(config["num_clients"]) if target is None else [target]):
+        sets = [("local", "personalized", federation.shard(k, "test"))]
+        if target is None:
+            sets.append(("global", "generalization", federation.global_test()))
+        for view, table, samples in sets:
             hits = predictor.predict(samples.x, k, view=view).numpy() == samples.y
             correct = np.bincount(samples.y[hits], minlength=config["num_classes"])
-            np.testing.assert_array_equal(correct, record[f"{table}_per_class_correct"][-1, k])
+            np.testing.assert_array_equal(correct, record[f"{table}_per_class_correct"][-1, row])
 
 
 def message(phase="train", step=0, load="", **groups):

@@ -20,6 +20,7 @@ from tests.support import (
     npz_federation,
     read_json,
     weights,
+    with_roles,
 )
 from tests.test_cifar import Payload
 
@@ -39,6 +40,7 @@ def backbone_of(path):
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_every_head_fits_on_every_shared_backbone(run, small, trainer):
+    small["dataset"] = with_roles(trainer, small["dataset"])
     trained = run(algorithm=trainer, **small, **brief(trainer))
     if not builtin_methods()[trainer].shares_backbone:
         with pytest.raises(InputError, match=f"{trainer} trains no shared backbone"):

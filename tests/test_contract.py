@@ -11,8 +11,9 @@ import torch
 from flwr.server import Server, SimpleClientManager
 
 import fedbench
+from fedbench.cli.main import main
 from fedbench.data.npz import read_npz
-from fedbench.job import Job
+from fedbench.job import Job, fields_for
 from fedbench.metrics import METRICS
 from fedbench.registry import builtin_methods
 from fedbench.runtime import journal
@@ -35,6 +36,7 @@ from tests.support import (
     npz_federation,
     read_json,
     weights,
+    with_roles,
     write_npz,
 )
 
@@ -65,6 +67,12 @@ def options_of(data_root, tmp_path_factory):
         trained = fedbench.run(**options("FedAvg", new("backbone"), dataset=dataset, seed=seed))
         return next(trained.path.glob("*_terminal.pt"))
 
+    @cache
+    def shifted():
+        out = new("shifted")
+        assert main(["prepare", "digits", "--target=shift", "--target_share=1", f"--out={out}"]) == 0
+        return out
+
     def options(method, output_root, **more):
         algorithm = method.partition("/")[0]
         chosen = {
@@ -85,6 +93,10 @@ def options_of(data_root, tmp_path_factory):
             **brief(algorithm),
             **more,
         }
+        if chosen["dataset"] != "digits":
+            chosen["dataset"] = with_roles(algorithm, chosen["dataset"])
+        elif builtin_methods()[algorithm].needs_target:
+            chosen["dataset"] = shifted()
         if chosen.pop("backbone", None):
             chosen["backbone_ckpt"] = backbone(chosen["dataset"], chosen["seed"])
         return chosen
@@ -106,7 +118,7 @@ def test_it_learns_the_digits(method, options_of, tmp_path):
     augments = Job.of([*options.items()]).client.image_option()
     assert metrics["local_test_acc"] > (0.35 if augments else 0.7)
     assert metrics["global_balanced_test_acc"] > 0.3  # Chance is 0.1.
-    assert all(0 <= metrics[key] <= 1 for key in METRICS)
+    assert all(0 <= metrics[key] <= 1 for key in METRICS if metrics[key] is not None)
 
 
 @every_method
@@ -121,8 +133,11 @@ def test_absent_classes_tiny_clients_and_clients_never_sampled(method, options_o
     options = options_of(method, tmp_path, dataset=folder, **more)
     sampled = {k for step in range(3) for k in Sampler(7, 0.4, options["seed"])(step)}
     assert {0, 1, 2, 4} <= sampled and 3 not in sampled  # noqa: PT018
+    if "fixed_beta" in fields_for(builtin_methods()[method]):
+        options["fixed_beta"] = 0.5  # The target has one sample.
     result = fedbench.run(**options)
-    assert np.isfinite([result.metrics[key] for key in (*METRICS, "train_loss")]).all()
+    keys = METRICS if read_json(result.path)["target"] is None else ["target_acc"]
+    assert np.isfinite([result.metrics[key] for key in (*keys, "train_loss")]).all()
     assert all(tensor.isfinite().all() for tensor in weights(result.path).values())
     assert_predicts_its_counts(result.path)
 
@@ -214,7 +229,8 @@ def test_it_runs_under_a_stock_flower_server(method, options_of, baseline, tmp_p
         history, _ = server.fit(strategy.num_rounds, timeout=None)
     expected = read_json(baseline(method), "metrics.json")
     assert history.losses_distributed[-1] == (strategy.num_rounds, expected["train_loss"])
-    assert all(history.metrics_distributed[key][-1][1] == expected[key] for key in METRICS)
+    found = [history.metrics_distributed[key][-1][1] for key in METRICS]
+    np.testing.assert_equal(found, np.array([expected[key] for key in METRICS], dtype=float))
 
 
 @every_case

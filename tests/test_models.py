@@ -24,7 +24,7 @@ from fedbench.strategies import FedAvg
 from fedbench.training import pipelines
 from tests.methods import niid
 from tests.methods.rounds import assert_close, cnn, images
-from tests.support import ROOT, assert_predicts_its_counts, brief, deployment, npz_federation, read_json, weights
+from tests.support import ROOT, assert_predicts_its_counts, brief, deployment, npz_federation, read_json, weights, with_roles
 
 RGB, GREY = (3, 32, 32), (1, 28, 28)
 
@@ -215,7 +215,7 @@ def test_augmentation_changes_training_alone_and_repeats(run, augment):
 
 @pytest.mark.parametrize("algorithm", [a for a in builtin_methods() if "backbone" not in brief(a)])
 def test_every_method_runs_on_vectors_or_says_why_not(run, tmp_path, algorithm):
-    same = {"algorithm": algorithm, "dataset": npz_federation(tmp_path / "data", [30] * 3, shape=(6,))}
+    same = {"algorithm": algorithm, "dataset": with_roles(algorithm, npz_federation(tmp_path / "data", [30] * 3, shape=(6,)))}
     for model in (None, "linear"):
         options = same | {"model": model, "batch_size": 10, "optimizer_state": "reset", **brief(algorithm)}
         if algorithm == "FedYoYo" or (model and builtin_methods()[algorithm].client.needs_backbone):

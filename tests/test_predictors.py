@@ -19,6 +19,7 @@ from fedbench.registry import builtin_methods
 from tests.support import brief, deployment, detail, npz_federation, read_json
 
 ADAPTING = {"FedTHE", "BTFL", "HPFL"}
+WITHOUT_ROLES = [name for name, method in builtin_methods().items() if not method.needs_target]
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +141,7 @@ def exported(run, out, *more):
     [
         pytest.param(name, marks=() if name in ("FedROD", "FedGRC") else pytest.mark.slow)
         for name in builtin_methods()
-        if name not in ADAPTING
+        if name not in ADAPTING and name in WITHOUT_ROLES
     ],
 )
 def test_onnxruntime_gives_the_predictors_labels(finished, digits, algorithm, tmp_path):
@@ -187,7 +188,7 @@ def test_same_predictor_scores_the_personal_one_on_both_sets(finished, run, digi
     assert detail(one)[shared][-1].tolist() == personal != detail(two)[shared][-1].tolist()
 
 
-@pytest.mark.parametrize("algorithm", builtin_methods())
+@pytest.mark.parametrize("algorithm", WITHOUT_ROLES)
 def test_a_method_with_two_predictors_says_so(finished, algorithm):
     clients = deployment(finished(algorithm))["clients"]
     differ = any(c["local"]["crc32"] != c["global"]["crc32"] for c in clients)

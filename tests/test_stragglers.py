@@ -25,7 +25,7 @@ from fedbench.strategies.roster import Sampler
 from fedbench.strategies.stragglers import Stragglers
 from tests.methods.support import reply
 from tests.plugins import notes
-from tests.support import assert_same_run, brief, npz_federation, read_json, weights
+from tests.support import assert_same_run, brief, npz_federation, read_json, weights, with_roles
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,12 @@ def test_both_policies_have_the_same_stragglers_and_the_same_decay(run, tmp_path
 @pytest.mark.parametrize("policy", ["drop", "partial"])
 @pytest.mark.parametrize("algorithm", [a for a in builtin_methods() if "backbone" not in brief(a)])
 def test_every_method_takes_stragglers(run, tmp_path, algorithm, policy):
-    options = {"algorithm": algorithm, "dataset": npz_federation(tmp_path / "data", [12] * 4)}
+    options = {"algorithm": algorithm, "dataset": with_roles(algorithm, npz_federation(tmp_path / "data", [12] * 4))}
     options |= {"model": "small-cnn", "batch_size": 6, "local_epochs": 2, **brief(algorithm)}
     slow = run(**options, client_drop_rate=0.5, straggler_policy=policy).metrics["train_loss"]
     assert math.isfinite(slow)
-    assert (slow == run(**options).metrics["train_loss"]) == (algorithm == "Centralized") or slow == 0
+    alone = algorithm in ("Centralized", "TargetOnly")
+    assert (slow == run(**options).metrics["train_loss"]) == alone or slow == 0
 
 
 def test_the_dissimilarity_against_plain_pytorch_and_it_changes_nothing(run, tmp_path):

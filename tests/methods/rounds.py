@@ -29,9 +29,11 @@ class Site:
         self.client_id, self.store, self.tag = client_id, FolderStore(store), ""
         self._messages = itertools.count()
 
+    def data(self):
+        return ClientData(self.train, self.train, None)
+
     def client(self):
-        data = ClientData(self.train, self.train, None)
-        return self.cls(self.client_id, self.model, data, store=self.store, **self.options)
+        return self.cls(self.client_id, self.model, self.data(), store=self.store, **self.options)
 
     def _message(self, download, phase, step):
         arrays, scalars = message(phase, step, self.tag, **download.groups)
