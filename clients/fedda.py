@@ -43,7 +43,12 @@ class StepSums:
     def betas(self, *, projected: bool) -> Tensor:
         """Return β [K]."""
         lengths = torch.stack([s.square().sum() for s in self.sources])
-        parts = torch.stack(self.squares), self.total.square().sum(), torch.stack(self.products), lengths
+        parts = (
+            torch.stack(self.squares),
+            self.total.square().sum(),
+            torch.stack(self.products),
+            lengths,
+        )
         each, of_total, products, lengths = (part.cpu().double() for part in parts)
         j, squares, along = len(each), each.sum(), products.sum(0)
 
@@ -78,7 +83,8 @@ class FedDAClientOptions(AdaptingOptions):
         if batches < 2 and self.fixed_beta is None:
             raise InputError(
                 f"β needs 2 or more batches of the target, which has {batches} of size "
-                f"{self.batch_size}: lower --target_batch_size (--batch_sizeT), or give --fixed_beta"
+                f"{self.batch_size}: lower --target_batch_size (--batch_sizeT), or give "
+                "--fixed_beta"
             )
 
 
@@ -105,7 +111,9 @@ class FedDAClient(AdaptingClient):
         if steps and options.fixed_beta is None:
             sums = StepSums(torch.stack([self.flat([*map(to_tensor, s.values())]) for s in steps]))
             scale = optimizer.rate / float(download.scalars["source_rate"])
-            self.train(self.loss, optimizer, options.local_epochs, after_step=self.watch(sums, scale))
+            self.train(
+                self.loss, optimizer, options.local_epochs, after_step=self.watch(sums, scale)
+            )
             upload["trust"] = {"beta": sums.betas(projected=self.projects).numpy()}
         else:
             self.train(self.loss, optimizer, options.local_epochs)

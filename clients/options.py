@@ -40,7 +40,10 @@ class ClientOptions(Options):
 
     def of_target(self) -> Self:
         """Return the options as a target client uses them. Only sources augment."""
-        own = {"batch_size": self.target_batch_size, "local_learning_rate": self.target_learning_rate}
+        own = {
+            "batch_size": self.target_batch_size,
+            "local_learning_rate": self.target_learning_rate,
+        }
         given = {name: value for name, value in own.items() if value is not None}
         return self.model_copy(update=given | {"augment": "none"})
 

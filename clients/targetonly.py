@@ -1,7 +1,7 @@
 """TargetOnly's client: the target trains a model of its own, and sends nothing."""
 
-from fedbench.clients.local import LocalClient
 from fedbench.clients.adapting import AdaptingOptions
+from fedbench.clients.local import LocalClient
 
 __all__ = ["TargetOnlyClient"]
 

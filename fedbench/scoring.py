@@ -45,7 +45,9 @@ def score(
     if data.is_target:
         scalars |= target_scores(logits(heads.local, data.test), data.test.y)
     if data.validation:
-        scalars["validation_acc"] = float(tally(heads.local, data.validation)[0].sum() / len(data.validation))
+        scalars["validation_acc"] = float(
+            tally(heads.local, data.validation)[0].sum() / len(data.validation)
+        )
     shared = local
     if data.global_test is not None:
         shared = tally(heads.global_test, data.global_test)

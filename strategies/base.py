@@ -167,7 +167,9 @@ class Strategy(FlowerStrategy):
         sources = []
         if who in ("sample", "sources"):
             dropped = self._slow(exchange) if self.options.straggler_policy == "drop" else {}
-            sources = [k for k in self.sampler(exchange.step) if k not in dropped and k not in target]
+            sources = [
+                k for k in self.sampler(exchange.step) if k not in dropped and k not in target
+            ]
         return sources + target * (who not in ("none", "sources"))
 
     def _slow(self, exchange: Exchange) -> dict[int, float]:

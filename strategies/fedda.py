@@ -45,7 +45,9 @@ class FedDA(AdaptingStrategy):
         """Warm up; then in each round ask the sources, and then the target."""
         warmup = [Exchange("warmup", t, "sources") for t in range(self.options.warmup_rounds)]
         turns: tuple[tuple[str, Who], ...] = (TRAIN, "sources"), ("adapt", "target")
-        return warmup + [Exchange(p, t, who) for t in range(self.options.rounds) for p, who in turns]
+        return warmup + [
+            Exchange(p, t, who) for t in range(self.options.rounds) for p, who in turns
+        ]
 
     def download(self, exchange: Exchange, client_id: int) -> Bundle:
         """Give the target each s_i = Δ_i / (its steps)."""
@@ -53,7 +55,9 @@ class FedDA(AdaptingStrategy):
         if exchange.phase == "adapt" and (sources := self.state.groups.get("sources")):
             sent.scalars["source_rate"] = float(sources["rate"].mean())
             for k, steps in zip(sources["id"], sources["steps"].clip(1).tolist(), strict=True):
-                floating = {n: d for n, d in self.state[f"update_{k}"].items() if d.dtype.kind == "f"}
+                floating = {
+                    n: d for n, d in self.state[f"update_{k}"].items() if d.dtype.kind == "f"
+                }
                 sent[f"step_{k}"] = {n: np.asarray(d / steps) for n, d in floating.items()}
         return sent
 
@@ -82,10 +86,14 @@ class FedDA(AdaptingStrategy):
                 if own.dtype.kind != "f":
                     change[name] = np.asarray(np.rint(p @ theirs), own.dtype)
                     continue
-                factors = [self.factor(own, d, kappa) for d, kappa in zip(theirs, kappas, strict=True)]
+                factors = [
+                    self.factor(own, d, kappa) for d, kappa in zip(theirs, kappas, strict=True)
+                ]
                 shares = (p * betas * factors).tolist()
                 change[name] = float(p @ (1 - betas)) * own + sum(map(np.multiply, shares, theirs))
-            self.state.scalars = {f"beta_{k}": float(b) for k, b in zip(sources["id"], betas, strict=True)}
+            self.state.scalars = {
+                f"beta_{k}": float(b) for k, b in zip(sources["id"], betas, strict=True)
+            }
         self.state["model"] = {name: np.asarray(old[name] + change[name]) for name in old}
 
     def factor(self, target: Array, source: Array, kappa: float) -> float:

@@ -36,14 +36,20 @@ class FedDAF(AdaptingStrategy):
         """Weigh and average the sources, buffers included."""
         target, sources = self.by_role(replies)
         sent = target.upload
-        self.state.scalars = {key: sent.scalars[key] for key in ("alpha", "theta") if key in sent.scalars}
+        self.state.scalars = {
+            key: sent.scalars[key] for key in ("alpha", "theta") if key in sent.scalars
+        }
         if not sources:
             return
         distances = np.zeros(len(sources))
         if self.options.source_weights == "softmax":
-            squares = (squared_distance(r.upload["model"], sent["model"], self.trained) for r in sources)
+            squares = (
+                squared_distance(r.upload["model"], sent["model"], self.trained) for r in sources
+            )
             distances = np.sqrt([*squares])
         weights = np.exp(distances.min() - distances)
         shares = (weights / weights.sum()).tolist()
         self.state["model"] = average(sources, "model", weights=shares)
-        self.state.scalars |= {f"weight_{r.client_id}": w for r, w in zip(sources, shares, strict=True)}
+        self.state.scalars |= {
+            f"weight_{r.client_id}": w for r, w in zip(sources, shares, strict=True)
+        }

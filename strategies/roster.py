@@ -48,7 +48,9 @@ class Roster:
         self.properties = dict(zip(ids, answers, strict=True))
         targets = [k for k, answer in self.properties.items() if answer.get("is_target")]
         if len(targets) > 1:
-            raise InputError(f"clients {listing(sorted(targets))} each say that they are the target")
+            raise InputError(
+                f"clients {listing(sorted(targets))} each say that they are the target"
+            )
         self.target = targets[0] if targets else None
         self._ids = {node.cid: client_id for client_id, node in self.nodes.items()}
 

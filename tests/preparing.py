@@ -55,7 +55,10 @@ def bag_of(samples):
 
 def sizes(federation):
     manifest = federation.manifest
-    return [int(np.sum(c)) for c in (manifest.train_counts, manifest.test_counts, manifest.global_counts)]
+    return [
+        int(np.sum(c))
+        for c in (manifest.train_counts, manifest.test_counts, manifest.global_counts)
+    ]
 
 
 def draw_folders(root, folders, each=12, side=8):

@@ -54,7 +54,11 @@ def brief(algorithm):
     fields = fields_for(method)
     options = {name: value for name, value in FEWER.items() if name in fields}
     if method.needs_target:
-        options |= {"target_batch_size": 4, "target_learning_rate": 0.02, "local_learning_rate": 0.02}
+        options |= {
+            "target_batch_size": 4,
+            "target_learning_rate": 0.02,
+            "local_learning_rate": 0.02,
+        }
     if "train_backbone" not in fields:
         return options
     try:

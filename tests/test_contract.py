@@ -70,7 +70,9 @@ def options_of(data_root, tmp_path_factory):
     @cache
     def shifted():
         out = new("shifted")
-        assert main(["prepare", "digits", "--target=shift", "--target_share=1", f"--out={out}"]) == 0
+        assert (
+            main(["prepare", "digits", "--target=shift", "--target_share=1", f"--out={out}"]) == 0
+        )
         return out
 
     def options(method, output_root, **more):

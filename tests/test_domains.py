@@ -20,7 +20,15 @@ from fedbench.runtime import journal
 from fedbench.scoring import target_scores
 from fedbench.training.batches import Resident
 from tests.preparing import bag, bag_of, draw_folders
-from tests.support import assert_predicts_its_counts, assert_same_run, checksums, deployment, detail, read_json, weights
+from tests.support import (
+    assert_predicts_its_counts,
+    assert_same_run,
+    checksums,
+    deployment,
+    detail,
+    read_json,
+    weights,
+)
 
 PACS = ("art_painting", "cartoon", "photo", "sketch")
 SHIFTED = ("digits", "--target", "shift", "--num_clients", 3, "--noise", 0.5, "--target_share", 0.5)
@@ -30,12 +38,20 @@ SMALL = {"model": "small-cnn", "target_batch_size": 8, "eval_gap": 1}
 def test_the_controlled_shift(prepare, tmp_path):
     x, y = np.full((1100, 1, 6, 6), 255, np.uint8), np.arange(1100) % 5
     np.savez(tmp_path / "a.npz", x_train=x[:600], y_train=y[:600], x_test=x[600:], y_test=y[600:])
-    federation = prepare(tmp_path / "a.npz", "--target", "shift", "--noise", 0.9, "--num_clients", 4)
+    federation = prepare(
+        tmp_path / "a.npz", "--target", "shift", "--noise", 0.9, "--num_clients", 4
+    )
     manifest = federation.manifest
-    assert (manifest.target, manifest.global_counts, sum(manifest.validation_counts)) == (4, None, 75)
+    assert (manifest.target, manifest.global_counts, sum(manifest.validation_counts)) == (
+        4,
+        None,
+        75,
+    )
     assert (np.sum(manifest.train_counts[:4]), sum(manifest.train_counts[4])) == (600, 25)
     assert manifest.test_counts == [[0] * 5] * 4 + [[80] * 5]
-    source, target = (Resident(federation.shard(k, "train"), torch.device("cpu"), torch.float32) for k in (0, 4))
+    source, target = (
+        Resident(federation.shard(k, "train"), torch.device("cpu"), torch.float32) for k in (0, 4)
+    )
     assert (source[:][0] == 1).all()
     assert not target[:][0].equal(target[:][0])
     for inputs in (target[:][0].numpy(), federation.shard(4, "test").x, federation.validation().x):
@@ -46,13 +62,17 @@ def test_the_controlled_shift(prepare, tmp_path):
 
 @pytest.fixture
 def domains(tmp_path):
-    drawn = draw_folders(tmp_path / "data/PACS/kfold", [f"{d}/{c}" for d in PACS for c in "ab"], each=15)
+    drawn = draw_folders(
+        tmp_path / "data/PACS/kfold", [f"{d}/{c}" for d in PACS for c in "ab"], each=15
+    )
     return tmp_path / "data/PACS/kfold", drawn
 
 
 def test_leave_one_domain_out(prepare, domains):
     root, drawn = domains
-    federation = prepare(root, "--target", "Cartoon", "--target_share", 0.25, "--validation_share", 0.1)
+    federation = prepare(
+        root, "--target", "Cartoon", "--target_share", 0.25, "--validation_share", 0.1
+    )
     assert federation.manifest.client_names == ["art_painting", "photo", "sketch", "cartoon"]
 
     def domain(name):
@@ -77,19 +97,27 @@ def test_auc_and_kappa_are_scikit_learns(seed):
     y = random.integers(4, size=60)
     logits = torch.tensor(random.normal(size=(60, 4)).round() + np.eye(4)[y])
     found = target_scores(logits, y)
-    assert found["target_auc"] == pytest.approx(roc_auc_score(y, logits.softmax(1), multi_class="ovr"))
+    assert found["target_auc"] == pytest.approx(
+        roc_auc_score(y, logits.softmax(1), multi_class="ovr")
+    )
     assert found["target_kappa"] == pytest.approx(cohen_kappa_score(y, logits.argmax(1)))
     assert 0 < target_scores(logits[y > 0], y[y > 0])["target_auc"] < 1
     assert np.isnan(target_scores(logits[y == 0], y[y == 0])["target_auc"])
 
 
-def test_the_target_alone_is_scored_each_round_and_its_predictor_is_kept(prepare, run, tmp_path, capsys):
+def test_the_target_alone_is_scored_each_round_and_its_predictor_is_kept(
+    prepare, run, tmp_path, capsys
+):
     federation = prepare(*SHIFTED)
     result = run(algorithm="FedDAF", dataset=federation.path, rounds=4, **SMALL)
     assert "before round 2: Accuracy" in capsys.readouterr().out
     test, predictor = federation.shard(3, "test"), Predictor.load(result.path)
     labels = predictor.predict(test.x).numpy()
-    assert result.metrics["target_acc"] == result.metrics["local_test_acc"] == (labels == test.y).mean()
+    assert (
+        result.metrics["target_acc"]
+        == result.metrics["local_test_acc"]
+        == (labels == test.y).mean()
+    )
     assert result.metrics["target_kappa"] == pytest.approx(cohen_kappa_score(test.y, labels))
     assert detail(result.path)["personalized_total"].tolist() == [[len(test)]] * 4
     with h5py.File(result.path / "data/summary.h5") as file:
@@ -102,13 +130,25 @@ def test_the_target_alone_is_scored_each_round_and_its_predictor_is_kept(prepare
 
 
 def test_this_protocols_fedavg_trains_as_fedavgft_does(prepare, run):
-    same = {"dataset": prepare(*SHIFTED).path, "lr": 0.05, "target_learning_rate": 0.01, "drop_last": False, **SMALL}
-    tuned, uniform, by_size = run(algorithm="FedAvgFT", **same), run(weighting="uniform", **same), run(**same)
+    same = {
+        "dataset": prepare(*SHIFTED).path,
+        "lr": 0.05,
+        "target_learning_rate": 0.01,
+        "drop_last": False,
+        **SMALL,
+    }
+    tuned, uniform, by_size = (
+        run(algorithm="FedAvgFT", **same),
+        run(weighting="uniform", **same),
+        run(**same),
+    )
     torch.testing.assert_close(weights(tuned.path), weights(uniform.path), rtol=0, atol=0)
     assert len({result.metrics["train_loss"] for result in (tuned, uniform, by_size)}) == 3
 
 
-def test_a_round_is_chosen_on_validation_samples_and_never_on_test_samples(prepare, run, options, monkeypatch, tmp_path):
+def test_a_round_is_chosen_on_validation_samples_and_never_on_test_samples(
+    prepare, run, options, monkeypatch, tmp_path
+):
     federation = prepare(*SHIFTED)
     same = {"algorithm": "FedAvgFT", "lr": 0.3, "target_learning_rate": 0.3, **SMALL}
     chosen = run(**same, dataset=federation.path, rounds=9, select="validation")
@@ -139,7 +179,12 @@ def test_what_a_method_needs_is_checked_before_it_starts(prepare, run, options):
     with pytest.raises(InputError, match="needs a target with validation samples"):
         run(select="validation")
     with pytest.raises(InputError, match="which has 1 of size 64: lower --target_batch_size"):
-        run(algorithm="FedGP", dataset=prepare(*SHIFTED).path, model="small-cnn", target_batch_size=64)
+        run(
+            algorithm="FedGP",
+            dataset=prepare(*SHIFTED).path,
+            model="small-cnn",
+            target_batch_size=64,
+        )
     assert not options["output_root"].exists()
 
 
@@ -147,21 +192,34 @@ def test_feddafs_defaults():
     def sizes_and_rates(method, study=None, **given):
         client = Job.of([*translate(AdaptOptions.parse(given), method, study).items()]).client
         target = client.of_target()
-        return client.batch_size, target.batch_size, client.local_learning_rate, target.local_learning_rate
+        return (
+            client.batch_size,
+            target.batch_size,
+            client.local_learning_rate,
+            target.local_learning_rate,
+        )
 
     for method in ("FedDAF", "FedAvg", "FedAvgFT", "TargetOnly"):
         assert sizes_and_rates(method) == (64, 16, 0.01, 0.001)
         assert sizes_and_rates(method, _Study()) == (32, 8, 0.01, 0.001)
     assert sizes_and_rates("FedDWA") == (64, 16, 0.1, 0.01)
-    assert sizes_and_rates("FedGP", _Study()) == sizes_and_rates("FedDA", _Study()) == (32, 4, 0.001, 0.0001)
+    assert (
+        sizes_and_rates("FedGP", _Study())
+        == sizes_and_rates("FedDA", _Study())
+        == (32, 4, 0.001, 0.0001)
+    )
     assert sizes_and_rates("TargetOnly", learning_rate=0.5)[3] == 0.5
     assert translate(AdaptOptions(proj_w=0), "FedDA", None)["fixed_beta"] == 0
 
 
 def adapt(tmp_path, line):
-    common = f"--data_root {tmp_path}/data --output_root {tmp_path}/out --runtime inline --device cpu"
+    common = (
+        f"--data_root {tmp_path}/data --output_root {tmp_path}/out --runtime inline --device cpu"
+    )
     status = main(["adapt", *common.split(), "--global_epoch=1", *line.split()])
-    return status, [read_json(file.parent) for file in sorted(tmp_path.glob("out/*/*/*/config.json"))]
+    return status, [
+        read_json(file.parent) for file in sorted(tmp_path.glob("out/*/*/*/config.json"))
+    ]
 
 
 def test_one_command_runs_every_target_of_a_known_layout(domains, tmp_path, capsys):
@@ -169,9 +227,17 @@ def test_one_command_runs_every_target_of_a_known_layout(domains, tmp_path, caps
     line = "--dataset PACS --img_size 8 --model small-cnn --target_share 0.4"
     assert adapt(tmp_path, f"{line} --target none")[0] == 2
     status, (config,) = adapt(tmp_path, f"{line} --Algo FedGP --device_server 0")
-    assert (status, config["augment"], config["seed"], config["algorithm"]) == (0, "jitter", 50, "FedGP")
+    assert (status, config["augment"], config["seed"], config["algorithm"]) == (
+        0,
+        "jitter",
+        50,
+        "FedGP",
+    )
     manifest = PreparedFederation.open(Path(config["data_path"])).manifest
-    assert (manifest.client_names[-1], manifest.normalisation.mean) == ("sketch", (0.485, 0.456, 0.406))
+    assert (manifest.client_names[-1], manifest.normalisation.mean) == (
+        "sketch",
+        (0.485, 0.456, 0.406),
+    )
     capsys.readouterr()
     assert len(adapt(tmp_path, f"{line} --target all --algorithm TargetOnly")[1]) == 5
     assert [row.split()[0] for row in capsys.readouterr().out.splitlines()[-4:]] == [*PACS]
@@ -186,5 +252,12 @@ def test_all_seven_see_the_same_real_images(real_data, tmp_path):
 
 
 def test_the_shift_on_any_image_source(tmp_path):
-    status, (config,) = adapt(tmp_path, "--dataset digits --num_users 2 --noise 0.3 --degree_scarcity 0.5")
-    assert (status, config["model"], config["num_clients"], config["target"]) == (0, "ResNet9", 3, 2)
+    status, (config,) = adapt(
+        tmp_path, "--dataset digits --num_users 2 --noise 0.3 --degree_scarcity 0.5"
+    )
+    assert (status, config["model"], config["num_clients"], config["target"]) == (
+        0,
+        "ResNet9",
+        3,
+        2,
+    )

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from fedbench import ClientData, Model, Samples
 from fedbench.clients import FedAvgClient
 from fedbench.models.architectures import build_model
-from fedbench.models.fast import compiler, conv, matmul, native
+from fedbench.models.fast import compiler, conv, matmul, native, norm
 from fedbench.models.fast.folding import fold
 from fedbench.models.fast.rewrite import accelerate, dead_counts, full_state
 from fedbench.runtime.process import repeatable
@@ -39,10 +39,10 @@ def form(request, monkeypatch):
     if request.param == "native":
         if not shutil.which("cc"):
             pytest.skip("no C compiler")
-        assert native.library(torch.float32)
-        assert native.library(torch.float64)
+        assert all(m.library(t) for m in (native, norm) for t in (torch.float32, torch.float64))
     else:
         monkeypatch.setattr(native, "library", lambda _: None)
+        monkeypatch.setattr(norm, "library", lambda _: None)
     if request.param == "as on a GPU":
         monkeypatch.setattr(conv, "SMALL_MAP", 0)
     with repeatable(threads=1):
@@ -148,6 +148,38 @@ def test_compiled_code_is_kept_and_a_machine_without_a_compiler_goes_on(
     assert compiler.load(source) is None
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-3)])
+@pytest.mark.parametrize("shape", [(2, 5, 1, 1), (7, 67, 3, 2)])
+def test_fused_batch_norm(form, dtype, tolerance, shape):
+    """The inputs lie far from 0, where a careless variance would cancel."""
+    torch.manual_seed(0)
+    stock, ours = (
+        nn.BatchNorm2d(shape[1], 0.01, 0.3, dtype=dtype),
+        norm.FusedNorm(shape[1], 0.01, 0.3, dtype=dtype),
+    )
+    for parameter in stock.parameters():
+        nn.init.normal_(parameter)
+    ours.load_state_dict(stock.state_dict())
+    x, other = (torch.randn(shape, dtype=dtype).to(memory_format=torch.channels_last) for _ in "xo")
+    x, other = (x + 100).requires_grad_(), other.requires_grad_()
+    for added, relu in product([False, True], repeat=2):
+        plain = stock(x) + (other if added else 0)
+        outputs = plain.relu() if relu else plain, ours(x, other if added else None, relu=relu)
+        assert ("Normalise" in outputs[1].grad_fn.name()) == (form == "native")
+        results = [
+            [
+                y,
+                *torch.autograd.grad(
+                    y.sin().sum(), (x, other, *m.parameters()), materialize_grads=True
+                ),
+            ]
+            for y, m in zip(outputs, (stock, ours), strict=True)
+        ]
+        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    assert ours(x * torch.nan, relu=True).isnan().all()
+
+
 class Awkward(nn.Module):
     """Layers that must be left alone, or not folded."""
 
@@ -170,7 +202,7 @@ def test_awkward_layers_keep_their_function():
     fast = accelerate(stock, (4, 4, 4))
     assert list(dead_counts(fast)) == ["base.forked.dead"]
     folded = fold(fast.base)
-    assert [type(folded.after), type(folded.bare)] == [nn.BatchNorm2d, nn.Identity]
+    assert [type(folded.after), type(folded.bare)] == [norm.FusedNorm, nn.Identity]
     torch.testing.assert_close(folded(x), stock.eval().base(x), rtol=1e-10, atol=1e-12)
 
 

@@ -59,7 +59,10 @@ def test_one_folder_for_each_client(prepare, tmp_path):
     draw_folders(tmp_path / "in", ["test/cat", "test/dog", "test/eel"], each=2)
     federation = prepare(tmp_path / "in")
     manifest = federation.manifest
-    assert (manifest.client_names, manifest.class_names) == (["site2", "site10"], ["Dog", "cat", "eel"])
+    assert (manifest.client_names, manifest.class_names) == (
+        ["site2", "site10"],
+        ["Dog", "cat", "eel"],
+    )
     own = bag_of(federation.shard(0, "train")) + bag_of(federation.shard(0, "test"))
     assert sorted(own) == bag(np.concatenate([drawn[f] for f in folders[2:]]), [0] * 12 + [2] * 12)
     assert sizes(federation) == [36, 12, 6]
@@ -86,7 +89,13 @@ def test_stray_files_mixed_sizes_and_modes_and_then_a_corrupt_image(prepare, run
     draw_folders(root := tmp_path / "in", ["a", "b", ".cache/c", "__MACOSX/a"], each=30)
     for name in ("a/Thumbs.db", "a/._0.png", "b/notes.txt", "b/x.heic", "README.md"):
         (root / name).write_text("stray")
-    for mode, name in {"L": "g.JPG", "P": "p.gif", "RGBA": "t.png", "CMYK": "c.tif", "1": "m.bmp"}.items():
+    for mode, name in {
+        "L": "g.JPG",
+        "P": "p.gif",
+        "RGBA": "t.png",
+        "CMYK": "c.tif",
+        "1": "m.bmp",
+    }.items():
         Image.new(mode, (31, 17)).save(root / "a" / name)
     Image.new("RGB", (9, 9)).save(root / "preview.png")
     (root / "a" / "loop").symlink_to(root)
@@ -94,7 +103,17 @@ def test_stray_files_mixed_sizes_and_modes_and_then_a_corrupt_image(prepare, run
     assert (federation.manifest.input_shape, sum(sizes(federation))) == ((3, 64, 64), 65)
     assert all(word in prepare.output.err for word in ("preview.png", "1 .heic", "64×64", "loop"))
     small = prepare(root, *IID, "--img_size", 16)
-    assert main(["predict", str(run(dataset=small.path, model="cnn", batch_size=8).path), "--client=0", str(root / "a")]) == 0
+    assert (
+        main(
+            [
+                "predict",
+                str(run(dataset=small.path, model="cnn", batch_size=8).path),
+                "--client=0",
+                str(root / "a"),
+            ]
+        )
+        == 0
+    )
     os.truncate(root / "b" / "3.png", 100)
     assert "b/3.png" in prepare(root, *IID, refused=True)
     for name in ("1.png", "2.png"):
@@ -115,7 +134,10 @@ def test_a_huge_image_is_refused_from_its_header(prepare, tmp_path):
 def test_an_archive_reads_like_its_folder(prepare, tmp_path, kind):
     draw_folders(tmp_path / "in" / "photos", ["a", "b"])
     archive = shutil.make_archive(tmp_path / "photos", kind, tmp_path / "in")
-    assert prepare(archive, *IID).manifest.digest == prepare(tmp_path / "in/photos", *IID).manifest.digest
+    assert (
+        prepare(archive, *IID).manifest.digest
+        == prepare(tmp_path / "in/photos", *IID).manifest.digest
+    )
 
 
 def test_archives_that_escape_or_expand(prepare, tmp_path, monkeypatch):
@@ -131,7 +153,9 @@ def test_archives_that_escape_or_expand(prepare, tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "big.zip", "w", zipfile.ZIP_DEFLATED) as zipped:
         zipped.writestr("x.npy", bytes(2**24))
     assert "it expands to over" in prepare(tmp_path / "big.zip", refused=True)
-    assert "it expands to over" in prepare(shutil.copy(tmp_path / "big.zip", tmp_path / "big.npz"), refused=True)
+    assert "it expands to over" in prepare(
+        shutil.copy(tmp_path / "big.zip", tmp_path / "big.npz"), refused=True
+    )
 
 
 def test_memory_does_not_grow_with_the_pixels(prepare, tmp_path):
@@ -164,10 +188,15 @@ def test_feature_noise(prepare, run, tmp_path, kind):
         for inputs in (rows[:][0].numpy(), federation.shard(k, "test").x, shared.x[60 * k :][:60]):
             errors = inputs[:, 0] * 0.5 + 0.5 - 0.2
             assert np.abs(errors[:, expected == 0]).max(initial=0) < 1e-6
-            assert np.sqrt((errors**2).mean()) == pytest.approx(np.sqrt((expected**2).mean()), 0.1, 1e-6)
+            assert np.sqrt((errors**2).mean()) == pytest.approx(
+                np.sqrt((expected**2).mean()), 0.1, 1e-6
+            )
     assert sizes(prepare(tmp_path / "grey.npz", *flags, "--noisy_test", "mixed"))[2] == 60
     for algorithm in ("Centralized", "FedDrPlus"):
-        first, second = (run(dataset=federation.path, model="small-cnn", algorithm=algorithm, eval_gap=g) for g in (1, 5))
+        first, second = (
+            run(dataset=federation.path, model="small-cnn", algorithm=algorithm, eval_gap=g)
+            for g in (1, 5)
+        )
         assert first.metrics["train_loss"] == second.metrics["train_loss"]
     assert_predicts_its_counts(first.path)
 
@@ -177,12 +206,26 @@ def test_any_partition_yields_the_8_metrics(prepare, run, scheme):
     path = prepare("digits", "--partition", scheme, "--num_clients", 5).path
     metrics = run(dataset=path, algorithm="FedROD", rounds=1).metrics
     undefined = {key for key in METRICS if metrics[key] is None}
-    assert undefined == ({"client_unseen_class_acc", "u25"} if scheme in ("iid", "quantity:2") else set())
+    assert undefined == (
+        {"client_unseen_class_acc", "u25"} if scheme in ("iid", "quantity:2") else set()
+    )
 
 
 def test_without_out_it_goes_where_run_looks(run, tmp_path):
     draw_folders(tmp_path / "my photos", ["a", "b"], each=40)
-    flags = ["--partition", "classes:1", "--num_clients", "2", "--data_root", str(tmp_path / "root")]
+    flags = [
+        "--partition",
+        "classes:1",
+        "--num_clients",
+        "2",
+        "--data_root",
+        str(tmp_path / "root"),
+    ]
     assert main(["prepare", str(tmp_path / "my photos"), *flags]) == 0
-    result = run(dataset="my-photos_classes-1_clients2", data_root=tmp_path / "root", model="mlp", batch_size=9)
+    result = run(
+        dataset="my-photos_classes-1_clients2",
+        data_root=tmp_path / "root",
+        model="mlp",
+        batch_size=9,
+    )
     assert result.metrics["client_unseen_class_acc"] is not None

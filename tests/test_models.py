@@ -24,7 +24,16 @@ from fedbench.strategies import FedAvg
 from fedbench.training import pipelines
 from tests.methods import niid
 from tests.methods.rounds import assert_close, cnn, images
-from tests.support import ROOT, assert_predicts_its_counts, brief, deployment, npz_federation, read_json, weights, with_roles
+from tests.support import (
+    ROOT,
+    assert_predicts_its_counts,
+    brief,
+    deployment,
+    npz_federation,
+    read_json,
+    weights,
+    with_roles,
+)
 
 RGB, GREY = (3, 32, 32), (1, 28, 28)
 
@@ -73,7 +82,9 @@ def test_each_model_is_sized_from_the_data_and_its_fast_form_is_equal(name):
 
 
 def own_network(input_shape, num_classes):
-    return nn.Sequential(nn.Flatten(), nn.Linear(np.prod(input_shape), 12), nn.Tanh(), nn.Linear(12, num_classes))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(np.prod(input_shape), 12), nn.Tanh(), nn.Linear(12, num_classes)
+    )
 
 
 def with_softmax(input_shape, num_classes):
@@ -86,7 +97,9 @@ def test_a_users_own_model_runs_and_is_imported_only_when_named(run):
     assert weights(path)["base.1.weight"].shape == (12, 64)
     assert_predicts_its_counts(path)
     script = f"import fedbench, sys; fedbench.Predictor.load({str(path)!r}"
-    done = subprocess.run([sys.executable, "-c", f"{script})"], capture_output=True, text=True, cwd=ROOT)
+    done = subprocess.run(
+        [sys.executable, "-c", f"{script})"], capture_output=True, text=True, cwd=ROOT
+    )
     assert "a file never causes an import" in done.stderr
     assert Predictor.load(path, model=reference).num_clients == 10
     assert build_model("torchvision.models:resnet34", RGB, 7, 0).head.out_features == 7
@@ -155,15 +168,26 @@ def test_pretrained_weights_from_the_hubs_cache(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize("state", ["keep", "reset"])
 def test_adam_over_three_rounds_is_pytorchs(optimizer, state, tmp_path):
     model, train = cnn(), images(np.arange(8) % 4)
-    options = {"optimizer": optimizer, "optimizer_state": state, "weight_decay": 0.1, "batch_size": 4}
-    strategy, sites = niid.federation(FedAvg, copy.deepcopy(model), [train], tmp_path, niid.InOrder, **options)
+    options = {
+        "optimizer": optimizer,
+        "optimizer_state": state,
+        "weight_decay": 0.1,
+        "batch_size": 4,
+    }
+    strategy, sites = niid.federation(
+        FedAvg, copy.deepcopy(model), [train], tmp_path, niid.InOrder, **options
+    )
     for step in range(3):
         niid.one_round(strategy, sites, step)
         if step == 0 or state == "reset":
-            plain = torch.optim.Adam(model.parameters(), 0.005, weight_decay=0.1, amsgrad=optimizer != "adam")
+            plain = torch.optim.Adam(
+                model.parameters(), 0.005, weight_decay=0.1, amsgrad=optimizer != "adam"
+            )
         for index in torch.arange(8).split(4):
             plain.zero_grad()
-            cross_entropy(model(torch.tensor(train.x)[index]), torch.tensor(train.y)[index]).backward()
+            cross_entropy(
+                model(torch.tensor(train.x)[index]), torch.tensor(train.y)[index]
+            ).backward()
             plain.step()
     assert_close(strategy.state["model"], model)
 
@@ -215,9 +239,17 @@ def test_augmentation_changes_training_alone_and_repeats(run, augment):
 
 @pytest.mark.parametrize("algorithm", [a for a in builtin_methods() if "backbone" not in brief(a)])
 def test_every_method_runs_on_vectors_or_says_why_not(run, tmp_path, algorithm):
-    same = {"algorithm": algorithm, "dataset": with_roles(algorithm, npz_federation(tmp_path / "data", [30] * 3, shape=(6,)))}
+    same = {
+        "algorithm": algorithm,
+        "dataset": with_roles(algorithm, npz_federation(tmp_path / "data", [30] * 3, shape=(6,))),
+    }
     for model in (None, "linear"):
-        options = same | {"model": model, "batch_size": 10, "optimizer_state": "reset", **brief(algorithm)}
+        options = same | {
+            "model": model,
+            "batch_size": 10,
+            "optimizer_state": "reset",
+            **brief(algorithm),
+        }
         if algorithm == "FedYoYo" or (model and builtin_methods()[algorithm].client.needs_backbone):
             with pytest.raises(InputError, match="needs grey or RGB images|trains a backbone"):
                 run(**options)

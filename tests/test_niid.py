@@ -17,8 +17,8 @@ from tests.test_sources import LABELS, PIXELS, write_idx
 
 LEADERBOARD = (
     "--model=simple-cnn --dataset=generated --lr=0.01 --batch-size=64 --epochs=10 --n_parties=4 "
-    "--mu=0.01 --rho=0.9 --comm_round=50 --partition=real --beta=0.5 --device=cpu --datadir=./data/ "
-    "--logdir=./logs/ --noise=0 --sample=1 --init_seed=0"
+    "--mu=0.01 --rho=0.9 --comm_round=50 --partition=real --beta=0.5 --device=cpu "
+    "--datadir=./data/ --logdir=./logs/ --noise=0 --sample=1 --init_seed=0"
 )
 
 
@@ -26,7 +26,10 @@ LEADERBOARD = (
 def niid(tmp_path):
     def command(line, status=0):
         before = {*tmp_path.glob("out/*/*/*/config.json")}
-        assert main(["niid", *line.split(), "--runtime=inline", f"--output_root={tmp_path}/out"]) == status
+        assert (
+            main(["niid", *line.split(), "--runtime=inline", f"--output_root={tmp_path}/out"])
+            == status
+        )
         new = {*tmp_path.glob("out/*/*/*/config.json")} - before
         assert len(new) == (status == 0)
         return new and new.pop().parent
@@ -55,18 +58,24 @@ def test_the_protocol():
     assert job(sample=0.01)["clients_per_round"] == 1
     assert [job(alg="moon", **rho)["momentum"] for rho in ({}, {"rho": 0})] == [0.9, 0]
     assert job(alg="fedprox")["mu"] == 0.001
-    assert {"model": "ResNet50", "augment": "crop"}.items() < job(dataset="cifar10", model="resnet").items()
+    assert {"model": "ResNet50", "augment": "crop"}.items() < job(
+        dataset="cifar10", model="resnet"
+    ).items()
     assert job(alg="fedprox", mu=1)["goal"] != job(alg="fedprox")["goal"]
 
 
-@pytest.mark.parametrize("partition", ["homo", "noniid-labeldir", "noniid-#label5", "iid-diff-quantity"])
+@pytest.mark.parametrize(
+    "partition", ["homo", "noniid-labeldir", "noniid-#label5", "iid-diff-quantity"]
+)
 def test_get_partition_dict_is_the_partition_of_a_run(niid, tmp_path, partition):
     write_idx(tmp_path / "MNIST" / "raw")
     states = np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     parts = fedbench.get_partition_dict("mnist", partition, 2, init_seed=3, datadir=tmp_path)
     assert states == (np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
     assert sorted(parts[0] + parts[1]) == list(range(40))
-    folder = niid(f"--datadir {tmp_path} --partition {partition} --init_seed 3 --comm_round 1 --noise 0.1")
+    folder = niid(
+        f"--datadir {tmp_path} --partition {partition} --init_seed 3 --comm_round 1 --noise 0.1"
+    )
     federation = PreparedFederation.open(Path(read_json(folder)["data_path"]))
     for k, own in parts.items():
         assert bag_of(federation.shard(k, "train")) == bag(PIXELS[own], LABELS[own])

@@ -65,7 +65,9 @@ def test_fedrs_holds_out_a_quarter_with_halves_to_even():
 
 def deal(scheme, labels, clients, seed=0, least=10):
     names = [str(c) for c in range(labels.max() + 1)]
-    return Scheme.parse(scheme).deal(Dealt(labels, None, names, clients, least, np.random.RandomState(seed)))
+    return Scheme.parse(scheme).deal(
+        Dealt(labels, None, names, clients, least, np.random.RandomState(seed))
+    )
 
 
 def counts(labels, parts):
@@ -96,7 +98,9 @@ def test_every_scheme_is_seeded_and_places_each_sample_once_or_says_what_to_chan
     assert dealt >= 20
 
 
-@pytest.mark.parametrize(("classes", "clients", "each"), [(10, 10, 2), (100, 10, 10), (100, 10, 20), (10, 25, 10)])
+@pytest.mark.parametrize(
+    ("classes", "clients", "each"), [(10, 10, 2), (100, 10, 10), (100, 10, 20), (10, 25, 10)]
+)
 def test_classes_gives_each_client_its_number_of_even_shares(classes, clients, each):
     labels = np.arange(classes * 101) % classes
     table = counts(labels, deal(f"classes:{each}", labels, clients))
@@ -181,7 +185,8 @@ def test_a_partition_that_cannot_be_had(scheme, clients, cause):
 
 def test_any_partitioner_of_flwr_datasets():
     labels = np.arange(1000) % 10
-    scheme = "flwr:PathologicalPartitioner:num_classes_per_partition=3,class_assignment_mode='deterministic'"
+    scheme = "flwr:PathologicalPartitioner:num_classes_per_partition=3,"
+    scheme += "class_assignment_mode='deterministic'"
     table = counts(labels, deal(scheme, labels, 10))
     assert ((table > 0).sum(1).tolist(), table.sum()) == ([3] * 10, 1000)
     assert [*map(len, deal("flwr:SizePartitioner:partition_sizes=[5,70]", labels, None))] == [5, 70]

@@ -30,7 +30,9 @@ def write_idx(folder, packed=False):
             content = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
             content += array.astype(np.uint8).tobytes()
             name = f"{split}-{kind}-ubyte"
-            (folder / (name + ".gz" * packed)).write_bytes(gzip.compress(content) if packed else content)
+            (folder / (name + ".gz" * packed)).write_bytes(
+                gzip.compress(content) if packed else content
+            )
     return folder
 
 
@@ -41,7 +43,10 @@ def test_idx_files_read_as_in_torchvision(prepare, tmp_path):
     for source in ([raw.parent], [packed], ["Fashion-MNIST", "--data_root", tmp_path]):
         federation = prepare(*source, *IID)
         assert bag_of(federation.global_test()) == bag(theirs.data, theirs.targets)
-        assert (federation.manifest.class_names, sizes(federation)) == (theirs.classes, [30, 10, 10])
+        assert (federation.manifest.class_names, sizes(federation)) == (
+            theirs.classes,
+            [30, 10, 10],
+        )
     (raw / "t10k-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 2**31, 2**31, 28))
     assert "t10k-images-idx3-ubyte as an IDX file" in prepare(raw, refused=True)
     (raw / "t10k-images-idx3-ubyte").unlink()
@@ -89,7 +94,10 @@ def test_niid_benchs_femnist_goes_by_writer(prepare, tmp_path):
 def test_leafs_femnist(prepare, real_data):
     folder = real_data("formats") / "femnist"
     federation = prepare(folder)
-    assert (sizes(federation), federation.manifest.class_names[35:37]) == ([1331, 152, 152], ["Z", "a"])
+    assert (sizes(federation), federation.manifest.class_names[35:37]) == (
+        [1331, 152, 152],
+        ["Z", "a"],
+    )
     user, own = next(iter(json.loads(next(folder.glob("test/*")).read_text())["user_data"].items()))
     shard = federation.shard(federation.manifest.client_names.index(user), "test")
     np.testing.assert_allclose(shard.x.reshape(-1, 784) / 255, own["x"], atol=1e-6)
@@ -124,12 +132,16 @@ def test_tiny_imagenet_as_it_is_distributed(prepare, real_data):
         ("formats", "tiny-imagenet-200", IID, 88),
     ],
 )
-def test_real_data_goes_from_prepare_to_a_finished_run(prepare, run, real_data, archive, inside, flags, total):
+def test_real_data_goes_from_prepare_to_a_finished_run(
+    prepare, run, real_data, archive, inside, flags, total
+):
     federation = prepare(real_data(archive) / inside, *flags)
     assert len(everything(federation)) == total
     model = "simple-cnn" if federation.manifest.img_size else None
     metrics = run(dataset=federation.path, model=model, rounds=1, drop_last=False).metrics
-    assert all(0 <= metrics[key] <= 1 for key in METRICS if key not in ("client_unseen_class_acc", "u25"))
+    assert all(
+        0 <= metrics[key] <= 1 for key in METRICS if key not in ("client_unseen_class_acc", "u25")
+    )
 
 
 def test_pfllibs_incomplete_mnist_is_refused_by_name(prepare, real_data):
@@ -157,7 +169,12 @@ ONE_HOT = np.eye(10)[LABELS]
         {"X": PIXELS[..., None].astype(int), "Y": LABELS[:, None] + 1.0},
         {"images": PIXELS[:, None], "labels": ONE_HOT},
         {"x": PIXELS, "y": np.array(list("abcdefghij"))[LABELS]},
-        {"x_train": PIXELS[:40], "y_train": LABELS[:40], "test_x": PIXELS[40:], "test_y": LABELS[40:]},
+        {
+            "x_train": PIXELS[:40],
+            "y_train": LABELS[:40],
+            "test_x": PIXELS[40:],
+            "test_y": LABELS[40:],
+        },
     ],
 )
 def test_plain_arrays(prepare, tmp_path, arrays):
@@ -187,7 +204,9 @@ def test_plain_arrays(prepare, tmp_path, arrays):
 )
 def test_bad_arrays(prepare, tmp_path, arrays, flags, cause):
     np.savez(tmp_path / "a.npz", **arrays)
-    assert cause in prepare(tmp_path / "a.npz", *IID, "--global_test_share", 0.2, *flags, refused=True)
+    assert cause in prepare(
+        tmp_path / "a.npz", *IID, "--global_test_share", 0.2, *flags, refused=True
+    )
 
 
 def test_fcube_gives_each_party_two_opposite_octants(prepare):
@@ -210,7 +229,9 @@ def test_synthetic_has_the_papers_moments(prepare):
         x = pool.read(slice(None))
         centres = np.array([x[pool.owners == k].mean(0) for k in range(200)])
         assert centres.mean(1).std() == pytest.approx(expected, rel=0.15, abs=0.01)
-        np.testing.assert_allclose((x - centres[pool.owners]).var(0), np.arange(1, 61) ** -1.2, 0.05)
+        np.testing.assert_allclose(
+            (x - centres[pool.owners]).var(0), np.arange(1, 61) ** -1.2, 0.05
+        )
 
 
 def test_a_hugging_face_data_set_from_local_files(prepare, tmp_path, monkeypatch):
@@ -218,9 +239,17 @@ def test_a_hugging_face_data_set_from_local_files(prepare, tmp_path, monkeypatch
 
     monkeypatch.setattr(hub.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(hub.config, "HF_HUB_OFFLINE", True)
-    columns = {"img": [*map(Image.fromarray, PIXELS)], "label": LABELS, "writer": np.arange(50) // 10}
-    data = hub.Dataset.from_dict(columns).cast_column("label", hub.ClassLabel(names=list("jihgfedcba")))
-    hub.DatasetDict(train=data.select(range(40)), test=data.select(range(40, 50))).save_to_disk(tmp_path / "d")
+    columns = {
+        "img": [*map(Image.fromarray, PIXELS)],
+        "label": LABELS,
+        "writer": np.arange(50) // 10,
+    }
+    data = hub.Dataset.from_dict(columns).cast_column(
+        "label", hub.ClassLabel(names=list("jihgfedcba"))
+    )
+    hub.DatasetDict(train=data.select(range(40)), test=data.select(range(40, 50))).save_to_disk(
+        tmp_path / "d"
+    )
     flags = ("--partition", "flwr:NaturalIdPartitioner", "--client_column", "writer")
     federation = prepare(f"hf:{tmp_path / 'd'}", *flags, "--local_test_share", 0)
     assert (federation.manifest.class_names[0], federation.manifest.num_clients) == ("j", 4)

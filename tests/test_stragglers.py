@@ -62,7 +62,10 @@ def test_both_policies_have_the_same_stragglers_and_the_same_decay(run, tmp_path
 @pytest.mark.parametrize("policy", ["drop", "partial"])
 @pytest.mark.parametrize("algorithm", [a for a in builtin_methods() if "backbone" not in brief(a)])
 def test_every_method_takes_stragglers(run, tmp_path, algorithm, policy):
-    options = {"algorithm": algorithm, "dataset": with_roles(algorithm, npz_federation(tmp_path / "data", [12] * 4))}
+    options = {
+        "algorithm": algorithm,
+        "dataset": with_roles(algorithm, npz_federation(tmp_path / "data", [12] * 4)),
+    }
     options |= {"model": "small-cnn", "batch_size": 6, "local_epochs": 2, **brief(algorithm)}
     slow = run(**options, client_drop_rate=0.5, straggler_policy=policy).metrics["train_loss"]
     assert math.isfinite(slow)
@@ -81,7 +84,9 @@ def test_the_dissimilarity_against_plain_pytorch_and_it_changes_nothing(run, tmp
     for k in range(3):
         train = read_npz(folder / f"train/{k}.npz")
         loss = cross_entropy(model(torch.tensor(train.x)), torch.tensor(train.y))
-        gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())]))
+        gradients.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
+        )
     g, p = torch.stack(gradients).double().numpy(), sizes / sizes.sum()
     b, v = np.sqrt(p @ (g**2).sum(1) / ((p @ g) ** 2).sum()), ((g - p @ g) ** 2).sum(1).mean()
     assert [measured.metrics[f"dissimilarity_{key}"] for key in "bv"] == pytest.approx([b, v], 1e-4)
@@ -94,14 +99,17 @@ def test_the_dissimilarity_against_plain_pytorch_and_it_changes_nothing(run, tmp
 )
 def test_the_dissimilaritys_edge_cases(gradients, b, v):
     packed = (Bundle(gradient={"w": np.array([g], float)}).pack() for g in gradients)
-    found = dissimilarity(reply(k, arrays, 5, scalars) for k, (arrays, scalars) in enumerate(packed))
+    found = dissimilarity(
+        reply(k, arrays, 5, scalars) for k, (arrays, scalars) in enumerate(packed)
+    )
     assert [*found.values()] == pytest.approx([b, v], nan_ok=True)
 
 
 STUDY = (
     "-data Cifar10_niid -m cnn -algo FedProx -did 0 -go test -nb 10 -t 1 --global_rounds 200 "
-    "--num_clients 50 --join_ratio 0.3 --batch_size 20 --local_epochs 10 --local_learning_rate 0.05 "
-    "--learning_rate_decay True --learning_rate_decay_gamma 0.99 --client_drop_rate 0.9"
+    "--num_clients 50 --join_ratio 0.3 --batch_size 20 --local_epochs 10 "
+    "--local_learning_rate 0.05 --learning_rate_decay True --learning_rate_decay_gamma 0.99 "
+    "--client_drop_rate 0.9"
 )
 
 
@@ -111,11 +119,12 @@ def test_the_fedprox_studys_command():
     expected = {"model": "CNN", "mu": 0, "drop_last": True, "eval_gap": 1, "global_test": "pooled"}
     assert expected.items() | {("straggler_policy", "drop")} < values.items()
     assert not warnings
-    assert Job.of(parse_flags([*STUDY.split(), "-mu", "0.001"]), setting=setting).strategy.mu == 0.001
+    assert (
+        Job.of(parse_flags([*STUDY.split(), "-mu", "0.001"]), setting=setting).strategy.mu == 0.001
+    )
 
 
 def test_the_fedprox_studys_command_runs_on_real_images(real_data, options, tmp_path):
-
 
     root = ["--data_root", str(tmp_path)]
     assert main(["prepare", "Cifar10_niid", "--source", str(real_data("cifar10-10k")), *root]) == 0
@@ -142,7 +151,9 @@ def test_a_job_file(run, options, tmp_path, capsys):
         hyper_parameters=schedule,
         Optimizer={"name": "FedProx", "params": {"learning_rate": "0,02"}},
     )
-    result = fedbench.run(file, **{k: options[k] for k in ("data_root", "runtime", "device", "batch_size")})
+    result = fedbench.run(
+        file, **{k: options[k] for k in ("data_root", "runtime", "device", "batch_size")}
+    )
     assert result.path == tmp_path / "out/digits/seed1/FedProx_my_flowers"
     assert "round_timeout, runtime have no effect" in capsys.readouterr().err
     ours = run(algorithm="FedProx", mu=0.6, lr=0.02, rounds=3, clients_per_round=4, eval_gap=2)

@@ -36,7 +36,10 @@ def text_of(rows, separator=",", newline="\n"):
 
 
 def with_column(j, change):
-    return [people()[0], *([*row[:j], change(row[j], i), *row[j + 1 :]] for i, row in enumerate(people()[1:]))]
+    return [
+        people()[0],
+        *([*row[:j], change(row[j], i), *row[j + 1 :]] for i, row in enumerate(people()[1:])),
+    ]
 
 
 def grouped(cell, marks):
@@ -44,16 +47,22 @@ def grouped(cell, marks):
 
 
 SAVED = {
-    "semicolons and decimal commas": text_of(with_column(1, lambda c, _: grouped(c, ".,")), ";").encode(),
+    "semicolons and decimal commas": text_of(
+        with_column(1, lambda c, _: grouped(c, ".,")), ";"
+    ).encode(),
     "tabs in UTF-16": text_of(people(), "\t", "\r\n").encode("utf-16"),
     "bars and a mark": text_of(people(), "|").encode("utf-8-sig"),
     "Windows": text_of(people(), ",", "\r\n").encode("cp1252"),
     "old Mac": text_of(people(), ",", "\r").encode(),
-    "titles and empty rows": f"sep=,\nPeople, 2026,,\n\n{text_of(people()[:9])},,,\n\n{text_of(people()[9:])}\n".encode(),
+    "titles and empty rows": (
+        f"sep=,\nPeople, 2026,,\n\n{text_of(people()[:9])},,,\n\n{text_of(people()[9:])}\n"
+    ).encode(),
     "a repeated header": text_of([*people()[:9], people()[0], *people()[9:]]).encode(),
     "currency": text_of(with_column(1, lambda c, _: c and f"$ {grouped(c, ',.')}")).encode(),
     "spaces": text_of(with_column(1, lambda c, _: f" {grouped(c, ' .')} ")).encode(),
-    "words for missing": text_of(with_column(1, lambda c, i: c or ["NA", "?", "null", "#N/A"][i % 4])).encode(),
+    "words for missing": text_of(
+        with_column(1, lambda c, i: c or ["NA", "?", "null", "#N/A"][i % 4])
+    ).encode(),
     "letter case": text_of(with_column(2, lambda c, i: c.upper() if i % 3 else c)).encode(),
     "row numbers": text_of([[str(i or ""), *row, ""] for i, row in enumerate(people())]).encode(),
 }
@@ -64,10 +73,16 @@ def test_a_table_reads_the_same_however_it_was_saved(prepare, tmp_path, how):
     (tmp_path / "clean.csv").write_text(text_of(people()), encoding="utf-8")
     (tmp_path / "other.CSV").write_bytes(SAVED[how])
     clean, other = (prepare(tmp_path / name, *IID).manifest for name in ("clean.csv", "other.CSV"))
-    assert (other.digest, other.columns, other.class_names) == (clean.digest, clean.columns, ["old", "young"])
+    assert (other.digest, other.columns, other.class_names) == (
+        clean.digest,
+        clean.columns,
+        ["old", "young"],
+    )
 
 
-def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(prepare, run, tmp_path, capsys):
+def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(
+    prepare, run, tmp_path, capsys
+):
     rows = people(300)
     test = [rows[0], *(["99", "1000000", "Atlantis", "old"] for _ in range(3)), *rows[1:30]]
     (tmp_path / "train.csv").write_text(text_of(rows))
@@ -76,7 +91,9 @@ def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(
     frame, held = (pd.read_csv(tmp_path / name) for name in ("train.csv", "test.csv"))
     numbers = frame[["Age", "Income"]]
     scaled = ((held[["Age", "Income"]] - numbers.mean()) / numbers.std(ddof=0)).fillna(0)
-    towns = [held["Town"].fillna("") == town for town in ("", "Köln", "Oslo, Norway", 'the "Hague"')]
+    towns = [
+        held["Town"].fillna("") == town for town in ("", "Köln", "Oslo, Norway", 'the "Hague"')
+    ]
     np.testing.assert_allclose(federation.global_test().x, np.column_stack([scaled, *towns]), 1e-5)
 
     path = run(dataset=federation.path, rounds=10, lr=0.3).path
@@ -102,11 +119,17 @@ def test_local_test_rows_do_not_reach_the_encoding(prepare, tmp_path):
 
 
 def test_columns_for_clients_codes_and_identifiers(prepare, tmp_path):
-    rows = [[f"h{i % 3}", f"p{i}", 1000 + i % 2, i, i, ["Yes", "yes", "NO"][i % 5 % 3]] for i in range(90)]
+    rows = [
+        [f"h{i % 3}", f"p{i}", 1000 + i % 2, i, i, ["Yes", "yes", "NO"][i % 5 % 3]]
+        for i in range(90)
+    ]
     (tmp_path / "t.csv").write_text(text_of([["Site", "id", "zip", "a", "b", "is sick"], *rows]))
     flags = ("--label_column", "IS_SICK", "--client_column", "site", "--text_columns", "zip")
     manifest = prepare(tmp_path / "t.csv", *flags, "--drop_columns", "b").manifest
-    assert [(c.name, c.categories) for c in manifest.columns] == [("zip", ["1000", "1001"]), ("a", None)]
+    assert [(c.name, c.categories) for c in manifest.columns] == [
+        ("zip", ["1000", "1001"]),
+        ("a", None),
+    ]
     assert (manifest.client_names, manifest.class_names) == (["h0", "h1", "h2"], ["NO", "Yes"])
     assert "training rows of id" in prepare.output.err
 
@@ -176,14 +199,23 @@ def test_libsvm_files(prepare, run, tmp_path, capsys, width, is_sparse):
     federation = prepare(tmp_path / "data", *IID)
     assert (federation.manifest.sparse, federation.manifest.class_names) == (is_sparse, ["-1", "1"])
     assert sizes(federation) == [60, 20, 20]
-    expected = load_svmlight_file(tmp_path / "data.t", n_features=federation.manifest.input_shape[0], dtype=np.float32, zero_based=False)
+    expected = load_svmlight_file(
+        tmp_path / "data.t",
+        n_features=federation.manifest.input_shape[0],
+        dtype=np.float32,
+        zero_based=False,
+    )
     assert bag_of(federation.global_test()) == bag(expected[0], (expected[1] > 0).astype(int))
     for algorithm in ("Centralized", "MOON"):
-        assert_predicts_its_counts(path := run(dataset=federation.path, algorithm=algorithm, batch_size=8).path)
+        assert_predicts_its_counts(
+            path := run(dataset=federation.path, algorithm=algorithm, batch_size=8).path
+        )
     capsys.readouterr()
     assert main(["predict", str(path), "--client", "0", str(tmp_path / "data.t")]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 20
-    saved = b"\xef\xbb\xbf# a comment\n\n" + (tmp_path / "data").read_bytes().replace(b"\n", b" \r\n")
+    saved = b"\xef\xbb\xbf# a comment\n\n" + (tmp_path / "data").read_bytes().replace(
+        b"\n", b" \r\n"
+    )
     (tmp_path / "other.bz2").write_bytes(bz2.compress(saved))
     other = prepare(tmp_path / "other.bz2", *IID, "--test_source", tmp_path / "data.t")
     assert other.manifest.digest == federation.manifest.digest
@@ -216,20 +248,31 @@ def test_a_bad_libsvm_file(prepare, tmp_path, line, cause):
     assert cause in prepare(tmp_path / "data", *IID, refused=True)
 
 
-@pytest.mark.parametrize("how", ["semicolons and decimal commas", "tabs in UTF-16", "titles and empty rows"])
+@pytest.mark.parametrize(
+    "how", ["semicolons and decimal commas", "tabs in UTF-16", "titles and empty rows"]
+)
 def test_partition_csv_copies_rows_as_they_are_written(tmp_path, how, capsys):
     encoding = "utf-16" if "16" in how else "utf-8"
     text = SAVED[how].decode(encoding).replace("Köln", f"__import__('os').mkdir('{tmp_path}/ran')")
     (tmp_path / "in.csv").write_bytes(text.rstrip().encode(encoding))
-    line = ["partition-csv", f"--datadir={tmp_path}/in.csv", f"--outputdir={tmp_path}/o; x", "--n_parties=2"]
+    line = [
+        "partition-csv",
+        f"--datadir={tmp_path}/in.csv",
+        f"--outputdir={tmp_path}/o; x",
+        "--n_parties=2",
+    ]
     assert main(line) == 2
     assert "names the column class" in capsys.readouterr().err
     line += ["--label_column", "label", "--partition", "noniid-#label1"]
     assert main(line) == main(line) == 0
-    parts = [(tmp_path / "o; x" / f"{k}.csv").read_bytes().decode(encoding).splitlines() for k in (0, 1)]
+    parts = [
+        (tmp_path / "o; x" / f"{k}.csv").read_bytes().decode(encoding).splitlines() for k in (0, 1)
+    ]
     rows = [row for row in text.splitlines() if row.endswith(("old", "young"))]
     assert all(part[0].startswith("Age") for part in parts)
-    assert [sorted(part[1:]) for part in parts] == [sorted(r for r in rows if r.endswith(c)) for c in ("old", "young")]
+    assert [sorted(part[1:]) for part in parts] == [
+        sorted(r for r in rows if r.endswith(c)) for c in ("old", "young")
+    ]
     assert not (tmp_path / "ran").exists()
     assert main([*line, "--init_seed", "1"]) == 2
     assert "another partition's 0.csv" in capsys.readouterr().err

@@ -12,9 +12,10 @@ from fedbench.data.domains import SHIFT, plan_any
 from fedbench.data.overview import label_table
 from fedbench.data.prepare import adjusted, preparing, write_plan
 from fedbench.data.recipe import Recipe
-from fedbench.data.sources.known import Request, known_name, open_source
+from fedbench.data.sources.known import Request, open_source
 from fedbench.data.sources.pool import Pool, SourceOptions, Warn
 from fedbench.errors import InputError, listing, suggestion
+from fedbench.metrics import TARGET_METRICS
 from fedbench.runtime.console import percent
 from fedbench.runtime.launch import launch
 
@@ -41,15 +42,23 @@ _STUDIES = {
 class AdaptOptions(Options):
     """FedDAF's flags, with its defaults, and ours for what its scripts fix."""
 
-    algorithm: Names = option(("FedDAF",), f"{listing(METHODS)}, as a,b; or all", "--Algo", min_length=1)
+    algorithm: Names = option(
+        ("FedDAF",), f"{listing(METHODS)}, as a,b; or all", "--Algo", min_length=1
+    )
     dataset: str = option("CIFAR10", "CIFAR10, PACS, VLCS, office_caltech10, OfficeHome, or a path")
     data_root: AbsolutePath = option(Path("data"), "where data sets lie")
     target: str | None = option(None, "a domain, `all` for each in turn, or `shift`")
     target_share: float | None = option(
-        None, "the share that the target trains on; by default 0.25 of its pool, or 0.02 of a domain", "--degree_scarcity", gt=0, le=1
+        None,
+        "the share that the target trains on; by default 0.25 of its pool, or 0.02 of a domain",
+        "--degree_scarcity",
+        gt=0,
+        le=1,
     )
     validation_share: float = option(0.0, "the share of a target domain for --select", ge=0, lt=1)
-    img_size: int | None = option(None, "by default 224 for domains, else the images' own", ge=1, le=1024)
+    img_size: int | None = option(
+        None, "by default 224 for domains, else the images' own", ge=1, le=1024
+    )
     num_users: int = option(10, "the sources of the controlled shift", ge=1)
     dir_alpha: float = option(1.0, "their Dirichlet concentration", gt=0)
     noise: float = option(0.9, "the deviation of the target's noise, after normalisation", ge=0)
@@ -78,20 +87,25 @@ class AdaptOptions(Options):
 def main(argv: list[str]) -> None:
     """Run each method on each target, and end with a table."""
     parser = Parser("fedbench adapt", "Run federated domain adaptation, with FedDAF's flags.")
-    options, ours = dialect.read(parser, argv, AdaptOptions, "device", "device_id", "select", "pretrained")
+    options, ours = dialect.read(
+        parser, argv, AdaptOptions, "device", "device_id", "select", "pretrained"
+    )
     methods = _methods(options.algorithm)
     checked = [dialect.check(translate(options, m, None) | ours) for m in methods][0]  # noqa: RUF015
     lines = []
     for path, target, study in _federations(options, checked.output_root, quiet=checked.quiet):
         for method in methods:
             run = translate(options, method, study)
-            named = {"goal": dialect.fingerprint(run | {k: ours.get(k) for k in ("select", "pretrained")})}
+            named = {
+                "goal": dialect.fingerprint(
+                    run | {k: ours.get(k) for k in ("select", "pretrained")}
+                )
+            }
             metrics = launch([*(run | named | ours).items(), ("dataset", path)]).metrics
-            scores = (percent(metrics[f"target_{key}"], 2) for key in ("acc", "auc", "kappa"))
-            lines.append((target, method, *scores))
+            lines.append((target, method, *(percent(metrics[key], 2) for key in TARGET_METRICS)))
     if len(lines) > 1 and not checked.quiet:
         print()
-        for target, method, *scores in [("Target", "Method", "Accuracy", "AUC", "κ"), *lines]:
+        for target, method, *scores in [("Target", "Method", *TARGET_METRICS.values()), *lines]:
             print(f"{target:<16}{method:<12}{''.join(f'{score:>10}' for score in scores)}")
 
 
@@ -99,11 +113,15 @@ def _methods(asked: tuple[str, ...]) -> list[str]:
     known = {name.lower(): [name] for name in METHODS} | {"all": list(METHODS)}
     for name in asked:
         if name.lower() not in known:
-            raise InputError(f"--algorithm {name} is not one of {listing(METHODS)}.{suggestion(name, METHODS)}")
+            raise InputError(
+                f"--algorithm {name} is not one of {listing(METHODS)}.{suggestion(name, METHODS)}"
+            )
     return list(dict.fromkeys(method for name in asked for method in known[name.lower()]))
 
 
-def _federations(options: AdaptOptions, output_root: Path, *, quiet: bool) -> list[tuple[Path, str, _Study | None]]:
+def _federations(
+    options: AdaptOptions, output_root: Path, *, quiet: bool
+) -> list[tuple[Path, str, _Study | None]]:
     """Prepare every target's federation, so that bad data is found before any run."""
     made = []
     with ExitStack() as stack:
@@ -118,10 +136,21 @@ def _federations(options: AdaptOptions, output_root: Path, *, quiet: bool) -> li
                 asked["num_clients"] = options.num_users
             dealt = plan_any(pool, Recipe.parse(asked), warn)
             recipe, source = dealt.recipe, Path(options.dataset).absolute().name
-            words = [f"val{options.validation_share}" * (options.validation_share > 0)] if study else [
-                f"noise{options.noise}", f"{options.num_users}c", f"alpha{options.dir_alpha}"]
+            words = (
+                [f"val{options.validation_share}" * (options.validation_share > 0)]
+                if study
+                else [f"noise{options.noise}", f"{options.num_users}c", f"alpha{options.dir_alpha}"]
+            )
             side = pool.read(dealt.train[-1][:1]).shape[-1]
-            out = dialect.federation_path(output_root, options.seed, source, recipe.target, recipe.target_share, *words, f"{side}px")
+            out = dialect.federation_path(
+                output_root,
+                options.seed,
+                source,
+                recipe.target,
+                recipe.target_share,
+                *words,
+                f"{side}px",
+            )
             with preparing(options.dataset, out):
                 manifest = write_plan(pool, dealt, out, source, warn).manifest
             if not quiet:
@@ -145,7 +174,9 @@ def _open(options: AdaptOptions, stack: ExitStack) -> tuple[Pool, _Study | None]
             warn(text)
         return pool, None
     names = {name.casefold() for name in pool.owner_names}
-    study = next((study for name, study in _STUDIES.items() if name in names and len(names) == 4), _Study())
+    study = next(
+        (study for name, study in _STUDIES.items() if name in names and len(names) == 4), _Study()
+    )
     return adjusted(read(options.img_size or 224, warn), SourceOptions(normalise="imagenet")), study
 
 
@@ -174,14 +205,25 @@ def translate(options: AdaptOptions, method: str, study: _Study | None) -> dict[
         "batch_size": options.batch_sizeS or (32 if study else 64),
         "target_batch_size": options.batch_sizeT or ((4 if projects else 8) if study else 16),
     }
-    rates = {"local_learning_rate": options.learning_rate, "target_learning_rate": options.learning_rate_target}
+    rates = {
+        "local_learning_rate": options.learning_rate,
+        "target_learning_rate": options.learning_rate_target,
+    }
     own: dict[str, dict[str, Any]] = {
         "FedDAF": options.model_dump(include={"k", "mu", "source_weights"}),
-        "FedAvg": {"weighting": "uniform", "local_learning_rate": 0.01, "target_learning_rate": 0.001},
+        "FedAvg": {
+            "weighting": "uniform",
+            "local_learning_rate": 0.01,
+            "target_learning_rate": 0.001,
+        },
         "FedDWA": {"top_k": options.top_k},
         # Its script has one rate, which is the target's.
         "TargetOnly": {"target_learning_rate": options.learning_rate},
     }
     if projects:
-        run["fixed_beta"] = 0 if options.proj_w == 0 and options.fixed_beta is None else options.fixed_beta
-    return run | own.get(method, {}) | {key: rate for key, rate in rates.items() if rate is not None}
+        run["fixed_beta"] = (
+            0 if options.proj_w == 0 and options.fixed_beta is None else options.fixed_beta
+        )
+    return (
+        run | own.get(method, {}) | {key: rate for key, rate in rates.items() if rate is not None}
+    )

@@ -17,7 +17,9 @@ T = TypeVar("T", bound=Options)
 
 def read(parser: Parser, argv: list[str], dialect: type[T], *more: str) -> tuple[T, dict[str, Any]]:
     """Return the dialect's options, and those of ours that were given."""
-    parser.add_options(dialect.model_fields | {k: RunOptions.model_fields[k] for k in COMMON + more})
+    parser.add_options(
+        dialect.model_fields | {k: RunOptions.model_fields[k] for k in COMMON + more}
+    )
     given = dict(parser.read(argv).pairs)
     ours = {key: given.pop(key) for key in COMMON + more if key in given}
     return dialect.parse(given), ours

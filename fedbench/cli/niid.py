@@ -1,8 +1,6 @@
 """`fedbench niid`: NIID-Bench's command line (Li et al., ICDE 2022), as a federation and a run."""
 
-import hashlib
 import math
-import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,14 +8,12 @@ from fedbench.arguments import Parser
 from fedbench.cli import dialect
 from fedbench.cli.niid_data import DataOptions, deal
 from fedbench.cli.prepare import warn
-from fedbench.config import RunOptions, Widths, option
+from fedbench.config import Widths, option
 from fedbench.data.overview import label_table
 from fedbench.data.prepare import preparing, write_plan
 from fedbench.data.sources.known import known_name
 from fedbench.errors import InputError
-from fedbench.job import Job
 from fedbench.runtime.launch import launch
-from fedbench.runtime.resources import Allocation
 
 _METHODS = {"fedavg": "FedAvg", "fedprox": "FedProx", "scaffold": "SCAFFOLD", "fednova": "FedNova"}
 _METHODS |= {"moon": "MOON", "local_training": "Local", "all_in": "Centralized"}

@@ -32,7 +32,9 @@ def plan_any(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
     made = _shift(pool, recipe, random) if shifted else _one_out(pool, recipe, random)
     if not len(made.train[-1]) or not len(made.test[-1]):
         lacking = "test" if len(made.train[-1]) else "training"
-        raise InputError(f"with a share of {made.recipe.target_share} the target has no {lacking} sample")
+        raise InputError(
+            f"with a share of {made.recipe.target_share} the target has no {lacking} sample"
+        )
     return made
 
 
@@ -46,10 +48,17 @@ def _shift(pool: Pool, recipe: Recipe, random: Random) -> Plan:
     if (scheme := Scheme.parse(text)).name == "natural":
         raise InputError("--target shift deals the sources anew: it takes no --partition natural")
     asked = recipe.num_clients, recipe.min_samples, random
-    sources = [rest[own] for own in scheme.deal(Dealt(pool.y[rest], None, pool.class_names, *asked))]
+    sources = [
+        rest[own] for own in scheme.deal(Dealt(pool.y[rest], None, pool.class_names, *asked))
+    ]
     test, usable = (held[part] for part in partition.hold_out(pool.y[held], POOL_SHARE, random))
     train, unused = np.split(usable, [_floor(share, usable)])
-    settled = {"partition": text, "num_clients": len(sources), "target": SHIFT, "target_share": share}
+    settled = {
+        "partition": text,
+        "num_clients": len(sources),
+        "target": SHIFT,
+        "target_share": share,
+    }
     return _with_roles(recipe.model_copy(update=settled), sources, train, test, unused, None)
 
 
@@ -68,12 +77,19 @@ def _one_out(pool: Pool, recipe: Recipe, random: Random) -> Plan:
         raise InputError(f"the domains' classes differ: {'; '.join(differences)}")
     asked = str(recipe.target)
     if asked.casefold() not in (folded := [name.casefold() for name in names]):
-        raise InputError(f"--target {asked} is not one of {listing(names)}.{suggestion(asked, names)}")
+        raise InputError(
+            f"--target {asked} is not one of {listing(names)}.{suggestion(asked, names)}"
+        )
     at, share = folded.index(asked.casefold()), recipe.target_share or 0.02
     order = random.permutation(members.pop(at))
     ends = np.cumsum([_floor(share, order), _floor(recipe.validation_share, order)])
     train, validation, test = np.split(order, ends)
-    settled = {"partition": "natural", "num_clients": len(members), "target": names[at], "target_share": share}
+    settled = {
+        "partition": "natural",
+        "num_clients": len(members),
+        "target": names[at],
+        "target_share": share,
+    }
     ordered = [*names[:at], *names[at + 1 :], names[at]]
     return _with_roles(recipe.model_copy(update=settled), members, train, test, validation, ordered)
 
@@ -83,7 +99,12 @@ def _floor(share: float, samples: Index) -> int:
 
 
 def _with_roles(
-    recipe: Recipe, sources: list[Index], train: Index, test: Index, validation: Index, names: list[str] | None
+    recipe: Recipe,
+    sources: list[Index],
+    train: Index,
+    test: Index,
+    validation: Index,
+    names: list[str] | None,
 ) -> Plan:
     none = np.arange(0)
     return Plan(recipe, [*sources, train], [*[none] * len(sources), test], none, names, validation)

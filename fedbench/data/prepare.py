@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from fedbench.data.domains import plan_any
 from fedbench.data.encoding import Column, encode
 from fedbench.data.federation import Description
 from fedbench.data.noise import client_noises, shift_noises, with_noise
 from fedbench.data.partition import Index
 from fedbench.data.prepared import PreparedFederation, Stream, check_destination, write_federation
 from fedbench.data.recipe import Plan, Recipe
-from fedbench.data.domains import plan_any
 from fedbench.data.samples import NORMALISATIONS, Noise
 from fedbench.data.settings import Setting
 from fedbench.data.sources import fedrs
@@ -80,7 +80,9 @@ def deal(pool: Pool, setting: Setting, out: Path, warn: Warn = print) -> Prepare
         (int(y), hashlib.sha256(x.tobytes()).digest()) for x, y in zip(images, pool.y, strict=True)
     ]
     pool = pool.take(np.array(sorted(range(len(keys)), key=keys.__getitem__)))
-    return write_plan(pool, plan_any(pool, setting.recipe, warn), out, setting.source, warn, setting)
+    return write_plan(
+        pool, plan_any(pool, setting.recipe, warn), out, setting.source, warn, setting
+    )
 
 
 def adjusted(pool: Pool, options: SourceOptions) -> Pool:
@@ -134,7 +136,10 @@ def write_plan(
     elif noises:
         step = 1 if recipe.noisy_test == "copies" else len(noises)
         shared = [(made.global_test[k % step :: step], noise) for k, noise in enumerate(noises)]
-    facts: dict[str, Any] = recipe.model_dump(exclude_none=True) | {"source": source, "samples": len(pool.y)}
+    facts: dict[str, Any] = recipe.model_dump(exclude_none=True) | {
+        "source": source,
+        "samples": len(pool.y),
+    }
     inferred = "inferred recipe: " if setting and setting.inferred else ""
     aim = f", target {recipe.target} at {recipe.target_share}" if recipe.target else ""
     description = Description(

@@ -46,7 +46,10 @@ class Recipe(Options):
         None, "for domain adaptation: a domain, or `shift` for the test set under --noise"
     )
     target_share: float | None = option(
-        None, "the share that it trains on; by default 0.02 of a domain, 0.25 of shift's pool", gt=0, le=1
+        None,
+        "the share that it trains on; by default 0.02 of a domain, 0.25 of shift's pool",
+        gt=0,
+        le=1,
     )
     validation_share: float = option(0.0, "the share of a target domain to validate on", ge=0, lt=1)
 

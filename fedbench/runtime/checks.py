@@ -18,9 +18,7 @@ def check_data(job: Job, federation: Federation) -> None:
     shape = manifest.input_shape
     if (user := job.client.image_option()) and (len(shape) != 3 or shape[0] not in (1, 3)):
         raise InputError(f"{user} needs grey or RGB images, but samples are {list(shape)}")
-    absent = [
-        str(c) for c, n in enumerate(zip(*manifest.train_counts, strict=True)) if not any(n)
-    ]
+    absent = [str(c) for c, n in enumerate(zip(*manifest.train_counts, strict=True)) if not any(n)]
     if absent and job.method.needs_every_class:
         raise InputError(
             f"{job.method.__name__} needs a training sample of every class, "

@@ -26,8 +26,8 @@ from fedbench.storage.backbone import Backbone
 from fedbench.storage.pretrained import Pretrained
 from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.evaluation import EvaluationStrategy
-from fedbench.training.batches import cut
 from fedbench.strategies.head import HeadOptions
+from fedbench.training.batches import cut
 
 #: Options that change no result, so a resumed run may give them anew. Data and backbones are
 #: known by their digests, not by their paths; the device, once the workers have named theirs.
@@ -159,7 +159,9 @@ class Experiment:
         least = [fewest] * len(sizes)
         if (target := manifest.target) is not None:
             own = job.client.of_target()
-            own.check_target(len(cut(torch.arange(sizes[target]), own.batch_size, own.shortest_batch(model))))
+            own.check_target(
+                len(cut(torch.arange(sizes[target]), own.batch_size, own.shortest_batch(model)))
+            )
             least[target] = own.fewest_samples(model)
         idle = [k for k, size in enumerate(sizes) if size < least[k]]
         if idle and not self.backbone and not client.pools_data:
@@ -169,8 +171,8 @@ class Experiment:
                 else "are left out"
             )
             found.append(
-                f"{len(idle)} clients have fewer than {least[idle[0]]} training samples, so they take no "
-                f"step and {fate}: {listing(idle, 50)}"
+                f"{len(idle)} clients have fewer than {least[idle[0]]} training samples, so they "
+                f"take no step and {fate}: {listing(idle, 50)}"
             )
         return found
 

@@ -82,7 +82,11 @@ def report(experiment: Experiment, console: Console) -> RunResult:
     result = RunResult(folder.path, read_json(folder.metrics), experiment.caveat)
     target, chosen = experiment.federation.manifest.target, result.metrics.get("selected_round")
     who = f"All {job.run.num_clients} clients" if target is None else f"The target, client {target}"
-    when = f"{chosen:g} rounds (chosen on validation samples)" if chosen is not None else "the last exchange"
+    when = (
+        f"{chosen:g} rounds (chosen on validation samples)"
+        if chosen is not None
+        else "the last exchange"
+    )
     console.say(f"\n{who}, scored after {when} with {job.predictor}:")
     console.table(result.metrics)
     if experiment.caveat:

@@ -177,7 +177,9 @@ class RunServer(Server):
             for node, result in self._ask("fit", some, exchange, server_round, timeout):
                 yield Reply(id_of(node), result)
 
-    def _save_predictors(self, config: dict[str, Any], server_round: int, timeout: float | None) -> None:
+    def _save_predictors(
+        self, config: dict[str, Any], server_round: int, timeout: float | None
+    ) -> None:
         """If this round's evaluation is the one to report, send its message again, as a `fit`."""
         method, folder, options = self._method, self._experiment.folder, self._experiment.job.run
         if not options.save_predictors or (exchange := self.strategy.due(server_round)) is None:
@@ -197,7 +199,10 @@ class RunServer(Server):
         manifest = self._experiment.federation.manifest
         writer.write(
             path,
-            **{key: config[key] for key in (*FACTS, "predictor", "fast_path", "threads", "target", "num_clients")},
+            **{
+                key: config[key]
+                for key in (*FACTS, "predictor", "fast_path", "threads", "target", "num_clients")
+            },
             **manifest.model_dump(
                 include={"class_names", "input_shape", "normalisation", "columns"}
             ),

@@ -29,7 +29,9 @@ class Traffic:
         sent, full = self._sizes(payloads)
         self._progress.wire_bytes += sent
         if broadcast:
-            self._progress.total_comm_bytes += full * (self._num_clients or len(payloads)) // len(payloads)
+            self._progress.total_comm_bytes += (
+                full * (self._num_clients or len(payloads)) // len(payloads)
+            )
 
     def up(self, payloads: Sequence[Payload]) -> None:
         """Count one exchange's uploads."""

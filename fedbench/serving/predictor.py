@@ -136,7 +136,12 @@ class Predictor:
         return read_libsvm_rows(file, self.input_shape[0])
 
     def _predict(
-        self, x: Inputs, normalisation: Normalisation | None, k: int | None, batch_size: int, view: View
+        self,
+        x: Inputs,
+        normalisation: Normalisation | None,
+        k: int | None,
+        batch_size: int,
+        view: View,
     ) -> Tensor:
         position, multilayer, head = self._parts(k, view)
         if not isinstance(batch_size, Integral) or batch_size < 1:
@@ -153,7 +158,9 @@ class Predictor:
         """Return the position of a client's backbone, whether all stages count, and its head."""
         if self.target is not None:
             if client_id not in (None, self.target):
-                raise InputError(f"client {client_id!r}: only the target, {self.target}, has a predictor")
+                raise InputError(
+                    f"client {client_id!r}: only the target, {self.target}, has a predictor"
+                )
             client_id = 0
         elif client_id is None:
             raise InputError(f"name a client, from 0 to {self.num_clients - 1} (--client)")

@@ -31,7 +31,9 @@ def federation(method, model, shards, store, site=Site, **options):
         return {k: v for k, v in options.items() if k in options_class(owner).model_fields}
 
     assert of(method).keys() | of(method.client).keys() == options.keys()
-    sites = [site(method.client, model, s, store, k, **of(method.client)) for k, s in enumerate(shards)]
+    sites = [
+        site(method.client, model, s, store, k, **of(method.client)) for k, s in enumerate(shards)
+    ]
     return method(model, len(shards), **of(method)), sites
 
 
@@ -44,7 +46,9 @@ def one_round(strategy, sites, step=0):
 
 def linear(weight, bias):
     model = Model(nn.Identity(), nn.Linear(*np.shape(weight)[::-1])).double()
-    load_weights(model, {"head.weight": np.array(weight, float), "head.bias": np.array(bias, float)})
+    load_weights(
+        model, {"head.weight": np.array(weight, float), "head.bias": np.array(bias, float)}
+    )
     return model
 
 
@@ -57,7 +61,9 @@ def golden_rounds(method, case, store, model=None, names=LINEAR):
     shards = [Samples(np.array(c["x"]), np.array(c["y"])) for c in given.pop("clients")]
     options = {_OPTIONS.get(key, key): value for key, value in given.items()}
     strategy, sites = federation(method, model, shards, store, InOrder, **options)
-    for step, (chosen, expected) in enumerate(zip(selected, case["expected"]["rounds"], strict=True)):
+    for step, (chosen, expected) in enumerate(
+        zip(selected, case["expected"]["rounds"], strict=True)
+    ):
         replies = one_round(strategy, [sites[k] for k in chosen], step)
         for key, value in expected["global"].items():
             check(case, strategy.state["model"][names[key]], value)

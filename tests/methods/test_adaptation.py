@@ -40,7 +40,10 @@ def rounds(strategy, sites):
     """Follow the strategy's plan, and yield the replies that close each round."""
     for exchange in strategy.plan():
         asked = sorted(strategy.participants(exchange))
-        replies = [sites[k].reply(strategy.download(exchange, k), exchange.phase, exchange.step) for k in asked]
+        replies = [
+            sites[k].reply(strategy.download(exchange, k), exchange.phase, exchange.step)
+            for k in asked
+        ]
         getattr(strategy, f"after_{exchange.phase}")(replies)
         if exchange.phase == strategy.closing_phase:
             yield replies
@@ -84,11 +87,28 @@ def test_feddas_rounds(case, tmp_path):
     check_rounds(FedDA, case, tmp_path)
 
 
-@cases("feddaf", "weight_k5", "weight_k5_far", "weight_k_negative", "weight_k0", "weight_uneven_batches")
+@cases(
+    "feddaf",
+    "weight_k5",
+    "weight_k5_far",
+    "weight_k_negative",
+    "weight_k0",
+    "weight_uneven_batches",
+)
 def test_feddafs_blend(case, tmp_path):
     given, expected = case["inputs"], case["expected"]
-    options = {"k": given["k"], "target_batch_size": given["batch_target"], "target_learning_rate": 0}
-    _, (site,) = federation(FedDAF, niid.linear(**given["target_model"]), [samples(given["target"])], tmp_path, **options)
+    options = {
+        "k": given["k"],
+        "target_batch_size": given["batch_target"],
+        "target_learning_rate": 0,
+    }
+    _, (site,) = federation(
+        FedDAF,
+        niid.linear(**given["target_model"]),
+        [samples(given["target"])],
+        tmp_path,
+        **options,
+    )
     upload = site.fit(Bundle(model=named(given["source_model"], niid.LINEAR)), step=1)
     check(case, upload.scalars["theta"], expected["angle"])
     check(case, upload.scalars["alpha"], expected["alpha"])
@@ -97,10 +117,14 @@ def test_feddafs_blend(case, tmp_path):
 
 def test_alpha_and_the_angle():
     assert source_share(1, 5) == source_share(2.5, 0) == pytest.approx(1 - 1 / math.e)
-    assert [source_share(theta, 5) for theta in (0, math.pi / 2)] == pytest.approx([1, 0.056], abs=5e-4)
+    assert [source_share(theta, 5) for theta in (0, math.pi / 2)] == pytest.approx(
+        [1, 0.056], abs=5e-4
+    )
     assert source_share(0.5, -3) < source_share(1.5, -3) < source_share(3, -1e9) == 1
     v = torch.tensor([0.1, 0.2, 0.3, 0.7], dtype=torch.float64)
-    assert [angle(v, 3 * v), angle(v, -v), angle(v, 0 * v)] == pytest.approx([0, math.pi, math.pi / 2], abs=1e-7)
+    assert [angle(v, 3 * v), angle(v, -v), angle(v, 0 * v)] == pytest.approx(
+        [0, math.pi, math.pi / 2], abs=1e-7
+    )
 
 
 def betas(case, projected):
@@ -133,7 +157,9 @@ def check_aggregate(method, case):
     sources = enumerate(zip(given["n_sources"], given["source_models"], strict=True))
     strategy.after_train([answer(k, n, model, "source") for k, (n, model) in sources])
     trust = {"beta": np.array(given["beta"])}
-    strategy.after_adapt([answer(3, given["n_target"], given["target_model"], "target", trust=trust)])
+    strategy.after_adapt(
+        [answer(3, given["n_target"], given["target_model"], "target", trust=trust)]
+    )
     check_linear(case, strategy.state["model"], case["expected"]["global"])
     assert [*strategy.state.groups] == ["model"]
 
@@ -161,10 +187,15 @@ def test_beta_without_variance_or_without_a_sources_step():
 @cases("feddwa")
 def test_feddwas_step(case):
     given, expected = case["inputs"], case["expected"]
-    pairs = [[named(m, niid.LINEAR) for m in pair] for pair in zip(given["local"], given["guidance"], strict=True)]
+    pairs = [
+        [named(m, niid.LINEAR) for m in pair]
+        for pair in zip(given["local"], given["guidance"], strict=True)
+    ]
     strategy = FedDWA(niid.linear(**given["local"][0]), len(pairs), top_k=given["top_k"])
     for strategy.target, row in enumerate(expected["weights"]):
-        strategy.after_train([sent(k, 5 + k, model=y, guidance=g) for k, (y, g) in enumerate(pairs)])
+        strategy.after_train(
+            [sent(k, 5 + k, model=y, guidance=g) for k, (y, g) in enumerate(pairs)]
+        )
         check(case, [*strategy.readings().values()], row)
     for k, personal in enumerate(expected["personal"]):
         check_linear(case, strategy.download(strategy.plan()[0], k)["model"], personal)
@@ -184,7 +215,13 @@ SIZES = {"batch_size": 4, "target_batch_size": 2}
 
 def batches(k):
     size = 2 if k == 2 else 4
-    return [*zip(torch.tensor(SHARDS[k].x).split(size), torch.tensor(SHARDS[k].y).split(size), strict=True)]
+    return [
+        *zip(
+            torch.tensor(SHARDS[k].x).split(size),
+            torch.tensor(SHARDS[k].y).split(size),
+            strict=True,
+        )
+    ]
 
 
 def trained(model, k, kind=torch.optim.SGD, term=lambda _: 0, epochs=1, states=None):
@@ -222,35 +259,56 @@ def gap(a, b):
 
 
 def test_feddaf_with_batch_norm(tmp_path):
-    strategy, sites = federation(FedDAF, cnn(), SHARDS, tmp_path, rounds=3, mu=0.5, **RATES, **SIZES)
+    strategy, sites = federation(
+        FedDAF, cnn(), SHARDS, tmp_path, rounds=3, mu=0.5, **RATES, **SIZES
+    )
     source, target = cnn(), None
 
     def gradient(model):
-        return sum(vector(torch.autograd.grad(cross_entropy(model(x), y), model.parameters())) for x, y in batches(2))
+        return sum(
+            vector(torch.autograd.grad(cross_entropy(model(x), y), model.parameters()))
+            for x, y in batches(2)
+        )
 
     for _ in rounds(strategy, sites):
         start, anchor = source, vector(source.parameters())
         if target:
-            g_t, g_s = gradient(copy.deepcopy(target).eval()), gradient(copy.deepcopy(source).train())
+            g_t, g_s = (
+                gradient(copy.deepcopy(target).eval()),
+                gradient(copy.deepcopy(source).train()),
+            )
             theta = math.acos(g_t @ g_s / g_t.norm() / g_s.norm())
             alpha = 1 - math.exp(-math.exp(-5 * (theta - 1)))
             assert strategy.readings()["alpha"] == pytest.approx(alpha)
             start = mix([source, target], [alpha, 1 - alpha], into=target)
-        target = trained(start, 2, term=lambda m, a=anchor: 0.25 * (torch.cat([p.flatten() for p in m.parameters()]) - a).square().sum())
+        target = trained(
+            start,
+            2,
+            term=lambda m, a=anchor: (
+                0.25 * (torch.cat([p.flatten() for p in m.parameters()]) - a).square().sum()
+            ),
+        )
         models = [trained(source, k) for k in (0, 1)]
-        source = mix(models, torch.tensor([-gap(m, target) for m in models], dtype=torch.float64).softmax(0))
+        source = mix(
+            models, torch.tensor([-gap(m, target) for m in models], dtype=torch.float64).softmax(0)
+        )
         assert_close(sites[2].state()["own"], target)
         assert_close(strategy.state["model"], source)
 
 
 def test_feddafs_uniform_weights(tmp_path):
-    made = federation(FedDAF, cnn(), SHARDS, tmp_path, rounds=1, source_weights="uniform", **RATES, **SIZES)
+    made = federation(
+        FedDAF, cnn(), SHARDS, tmp_path, rounds=1, source_weights="uniform", **RATES, **SIZES
+    )
     next(rounds(*made))
     assert_close(made[0].state["model"], mix([trained(cnn(), k) for k in (0, 1)], [0.5, 0.5]))
 
 
 def test_fedavgft_and_targetonly(tmp_path):
-    made = [federation(m, cnn(), SHARDS, tmp_path / m.__name__, rounds=2, **RATES, **SIZES) for m in (FedAvgFT, TargetOnly)]
+    made = [
+        federation(m, cnn(), SHARDS, tmp_path / m.__name__, rounds=2, **RATES, **SIZES)
+        for m in (FedAvgFT, TargetOnly)
+    ]
     shared = alone = cnn()
     for _, replies in zip(*(rounds(*each) for each in made), strict=True):
         models = [trained(shared, k) for k in range(3)]
@@ -266,8 +324,12 @@ def test_feddwa_with_batch_norm(tmp_path):
     personal = [cnn()] * 3
     for _ in rounds(strategy, sites):
         local = [trained(model, k) for k, model in enumerate(personal)]
-        a = np.array([[gap(trained(own, k), y) ** -2 for y in local] for k, own in enumerate(local)])
-        personal = [mix(local, row / row.sum(), into=own) for row, own in zip(a, local, strict=True)]
+        a = np.array(
+            [[gap(trained(own, k), y) ** -2 for y in local] for k, own in enumerate(local)]
+        )
+        personal = [
+            mix(local, row / row.sum(), into=own) for row, own in zip(a, local, strict=True)
+        ]
         assert_close(sites[2].state()["own"], local[2])
         for k, model in enumerate(personal):
             assert_close(weights_of(model), strategy.state[f"personal_{k}"])

@@ -37,7 +37,9 @@ def test_buffers_are_averaged_without_normalisation_and_the_idle_left_out(tmp_pa
 
 def test_unequal_work_does_not_move_the_fixed_point(tmp_path):
     def end(method):
-        made = niid.on_quadratics(method, tmp_path, [1, 1], [0, 1], [1, 9], local_learning_rate=0.01)
+        made = niid.on_quadratics(
+            method, tmp_path, [1, 1], [0, 1], [1, 9], local_learning_rate=0.01
+        )
         return niid.position(*made, rounds=120)
 
     assert end(FedNova) == pytest.approx(0.5, abs=0.02)

@@ -32,7 +32,9 @@ def test_it_is_pytorch_on_the_loss_with_the_term_over_every_parameter(optimizer,
     anchors = [p.detach().clone() for p in model.parameters()]
     plain = torch.optim.SGD(model.parameters(), 0.02, 0.5, weight_decay=0.01)
     if optimizer != "sgd":
-        plain = torch.optim.Adam(model.parameters(), 0.02, weight_decay=0.01, amsgrad=optimizer != "adam")
+        plain = torch.optim.Adam(
+            model.parameters(), 0.02, weight_decay=0.01, amsgrad=optimizer != "adam"
+        )
     for index in torch.arange(10).split(4) * 2:
         plain.zero_grad()
         term = sum((p - a).square().sum() for p, a in zip(model.parameters(), anchors, strict=True))

@@ -29,12 +29,19 @@ def test_the_loss(case):
 @cases("moon", "rounds_no_head", "rounds_projection_head")
 def test_rounds(case, tmp_path):
     init = case["inputs"]["init"]
-    (width, inputs), (classes, out_dim) = np.shape(init["base.weight"]), np.shape(init["out.weight"])
+    (width, inputs), (classes, out_dim) = (
+        np.shape(init["base.weight"]),
+        np.shape(init["out.weight"]),
+    )
     model = Model(nn.Sequential(nn.Linear(inputs, width), nn.ReLU()), nn.Linear(width, classes))
     layers = {"base": "base.0", "out": "head"}
     if "proj1.weight" in init:
         model = _projected(model, out_dim)
-        layers |= {"base": "base.encoder.0", "proj1": "base.projection.0", "proj2": "base.projection.2"}
+        layers |= {
+            "base": "base.encoder.0",
+            "proj1": "base.projection.0",
+            "proj2": "base.projection.2",
+        }
     names = {f"{k}.{part}": f"{v}.{part}" for k, v in layers.items() for part in ("weight", "bias")}
     assert len([*niid.golden_rounds(MOON, case, tmp_path, model.double(), names)]) == 3
 
@@ -44,7 +51,13 @@ def test_with_batch_norm_the_frozen_models_use_their_running_statistics(loss, ne
     model, train = cnn(), images(np.arange(9) % 4)
     options = {"mu": 5, "batch_size": 4, "local_learning_rate": 0.05, "loss": loss}
     strategy, sites = niid.federation(
-        MOON, model, [train, images([0, 1] * 4, seed=1)], tmp_path, niid.InOrder, **options, model_buffer_size=negatives
+        MOON,
+        model,
+        [train, images([0, 1] * 4, seed=1)],
+        tmp_path,
+        niid.InOrder,
+        **options,
+        model_buffer_size=negatives,
     )
     x, y, earlier = torch.tensor(train.x), torch.tensor(train.y), []
     for step in range(4):
@@ -54,7 +67,9 @@ def test_with_batch_norm_the_frozen_models_use_their_running_statistics(loss, ne
         optimizer = torch.optim.SGD(local.parameters(), 0.05, 0.9)
         for index in torch.arange(8).split(4):  # The ninth sample is a batch of one.
             z = local.base(x[index])
-            e = torch.stack([(cosine_similarity(z, m.base(x[index]).detach()) / 0.5).exp() for m in frozen])
+            e = torch.stack(
+                [(cosine_similarity(z, m.base(x[index]).detach()) / 0.5).exp() for m in frozen]
+            )
             total = 5 * -(e[0] / e.sum(0)).log().mean()
             if loss == "contrastive":
                 total = total + cross_entropy(local.head(z), y[index])
@@ -70,7 +85,10 @@ def test_with_batch_norm_the_frozen_models_use_their_running_statistics(loss, ne
 @pytest.mark.parametrize(("mu", "rounds"), [(0, 3), (5, 1)])
 def test_mu_0_and_the_first_round_are_fedavg(mu, rounds, tmp_path):
     same = {"sizes": (8, 14), "momentum": 0.9, "drop_last": False, "optimizer_state": "reset"}
-    runs = [niid.with_batch_norm(MOON, tmp_path, mu=mu, **same), niid.with_batch_norm(FedAvg, tmp_path, **same)]
+    runs = [
+        niid.with_batch_norm(MOON, tmp_path, mu=mu, **same),
+        niid.with_batch_norm(FedAvg, tmp_path, **same),
+    ]
     for step in range(rounds):
         for made in runs:
             niid.one_round(*made, step)
@@ -83,6 +101,8 @@ def test_under_augmentation_the_frozen_models_see_the_same_batch(tmp_path):
     model, options = Model(base, nn.Linear(5, 4)).double(), {"batch_size": 6, "augment": "crop"}
     ends = []
     for mu in (0, 50):
-        made = niid.federation(MOON, model, [images([0, 1, 2] * 2)], tmp_path, loss="l2norm", mu=mu, **options)
+        made = niid.federation(
+            MOON, model, [images([0, 1, 2] * 2)], tmp_path, loss="l2norm", mu=mu, **options
+        )
         ends.append(niid.one_round(*made)[0].upload["model"])
     assert_close(*ends)

@@ -35,7 +35,10 @@ def test_the_first_round_is_fedavg_and_sends_twice_as_much(run):
 
 
 def test_one_client_is_fedavg_in_every_round(tmp_path):
-    runs = [niid.with_batch_norm(m, tmp_path / m.__name__, [13], **AS_SCAFFOLD) for m in (SCAFFOLD, FedAvg)]
+    runs = [
+        niid.with_batch_norm(m, tmp_path / m.__name__, [13], **AS_SCAFFOLD)
+        for m in (SCAFFOLD, FedAvg)
+    ]
     for step in range(3):
         for made in runs:
             niid.one_round(*made, step)
@@ -65,7 +68,9 @@ def test_after_one_full_step_c_i_is_the_gradient(tmp_path):
 
 def test_it_finds_the_minimum_of_the_mean_loss_where_fedavg_does_not(tmp_path):
     def end(method):
-        made = niid.on_quadratics(method, tmp_path, [1, 5], [0, 6], [10, 10], local_learning_rate=0.05)
+        made = niid.on_quadratics(
+            method, tmp_path, [1, 5], [0, 6], [10, 10], local_learning_rate=0.05
+        )
         return niid.position(*made, rounds=40)
 
     assert end(SCAFFOLD) == pytest.approx(5, abs=1e-6)

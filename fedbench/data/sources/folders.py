@@ -55,7 +55,9 @@ def read_folders(root: Path, options: SourceOptions, warn: Warn) -> Pool:
     shape = common_shape(files, options.img_size, warn)
     return Pool(
         np.repeat(y, sizes),
-        lambda index: read_pictures([files[i] for i in index], shape, truncated=options.allow_truncated),
+        lambda index: read_pictures(
+            [files[i] for i in index], shape, truncated=options.allow_truncated
+        ),
         class_names,
         HALF.for_channels(shape[0]),
         np.repeat(is_test, sizes) if 0 < is_test.sum() < len(groups) else None,

@@ -84,7 +84,9 @@ def resized(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
     return np.array(done, dtype=np.uint8).reshape(*pixels.shape[:2], side, side)
 
 
-def read_pictures(files: Sequence[File], shape: tuple[int, ...], *, truncated: bool = False) -> NDArray[np.uint8]:
+def read_pictures(
+    files: Sequence[File], shape: tuple[int, ...], *, truncated: bool = False
+) -> NDArray[np.uint8]:
     """Decode anybody's pictures as a viewer shows them, to bytes [n, *shape] in grey or RGB."""
     channels, height, width = shape
     if channels not in (1, 3):

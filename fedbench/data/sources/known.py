@@ -33,7 +33,11 @@ _KNOWN: dict[str, tuple[tuple[str, ...], int | None, str]] = {
     "femnist": (("FEMNIST", "femnist"), None, "https://leaf.cmu.edu"),
     "pacs": (("PACS/kfold", "PACS", "pacs"), 9_991, "its authors (Li et al., 2017)"),
     "vlcs": (("VLCS", "vlcs"), 10_729, "its authors (Fang et al., 2013)"),
-    "officecaltech10": (("Office_Caltech10", "office_caltech10"), 2_533, "its authors (Gong et al., 2012)"),
+    "officecaltech10": (
+        ("Office_Caltech10", "office_caltech10"),
+        2_533,
+        "its authors (Gong et al., 2012)",
+    ),
     "officehome": (
         ("OfficeHome/OfficeHomeDataset_10072016", "OfficeHome", "OfficeHomeDataset_10072016"),
         15_588,

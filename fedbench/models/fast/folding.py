@@ -8,6 +8,7 @@ from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fedbench.models.fast.conv import LiveConv2d
+from fedbench.models.fast.norm import FusedNorm
 
 
 def fold(backbone: nn.Module) -> nn.Module:
@@ -35,7 +36,9 @@ def fold(backbone: nn.Module) -> nn.Module:
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return isinstance(m, LiveConv2d) or super().is_leaf_module(m, module_qualified_name)
+        return isinstance(m, LiveConv2d | FusedNorm) or super().is_leaf_module(
+            m, module_qualified_name
+        )
 
 
 def _foldable(backbone: nn.Module) -> list[tuple[str, str]]:
@@ -54,7 +57,7 @@ def _foldable(backbone: nn.Module) -> list[tuple[str, str]]:
     return [
         (calls[source], calls[node])
         for node, layer in layers.items()
-        if type(layer) is nn.BatchNorm2d and layer.track_running_stats
+        if type(layer) in (nn.BatchNorm2d, FusedNorm) and layer.track_running_stats
         for source in node.all_input_nodes
         if type(layers.get(source)) in (nn.Conv2d, LiveConv2d) and len(source.users) == 1
     ]

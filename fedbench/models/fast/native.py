@@ -12,7 +12,6 @@ from fedbench.models.fast import compiler
 from fedbench.models.fast.kernels import SOURCE
 from fedbench.models.fast.taps import Taps
 
-_C_TYPES = {torch.float32: "float", torch.float64: "double"}
 _LAST = torch.channels_last
 
 
@@ -34,9 +33,7 @@ class _Plan(NamedTuple):
 @cache
 def library(dtype: torch.dtype = torch.float32) -> Any:
     """Return the kernels for this type, or None where they cannot be built."""
-    if dtype not in _C_TYPES:
-        return None
-    if built := compiler.load(f"typedef {_C_TYPES[dtype]} real;\n{SOURCE}"):
+    if built := compiler.load_for(dtype, SOURCE):
         for kernel in (built.forward, built.input_gradient, built.kernel_gradient):
             kernel.argtypes = [ctypes.c_int64, _Shape, _Links, *[ctypes.c_void_p] * 3]
             kernel.restype = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedbench.models.fast.conv import LiveConv2d, gains, taps_of
+from fedbench.models.fast.norm import FusedNorm
 from fedbench.models.model import Model
 
 
@@ -27,6 +28,16 @@ def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True)
             taps = taps_of(conv, sizes.pop())
             if gains(conv, taps):
                 fast.set_submodule(name, LiveConv2d(conv, taps, crop=crop))
+    for layer in fast.modules():
+        if type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats:
+            layer.__class__ = FusedNorm
+        elif (
+            f"{type(layer).__module__}.{type(layer).__name__}"
+            == "torchvision.models.resnet.BasicBlock"
+        ):
+            from fedbench.models.fast.blocks import FusedBlock  # Only now is torchvision loaded.
+
+            layer.__class__ = FusedBlock if type(layer.relu) is nn.ReLU else type(layer)
     return fast
 
 
