@@ -43,7 +43,7 @@ def test_loss(case, tmp_path):
 
     def loss(beta):
         site.options["drp_beta"] = beta
-        return site.loss(download)[1](f, y, t)
+        return site.loss(download)[0].distil(f, y, t)
 
     value = loss(given["drp_beta"])
     value.backward()
@@ -101,7 +101,7 @@ def test_one_forward_pass_moves_the_running_statistics_twice(tmp_path):
 def test_the_length_of_a_feature_does_not_matter(tmp_path):
     weight, f = np.random.default_rng(0).normal(size=(2, 3, 5))
     site, download = bare_site(FedDrPlus, weight, [1, 1, 1], tmp_path, drp_beta=1)
-    scaled, loss = f * [[0.01], [3], [700]], site.loss(download)[1]
+    scaled, loss = f * [[0.01], [3], [700]], site.loss(download)[0].distil
     np.testing.assert_allclose(site.logits(download, scaled), site.logits(download, f))
     torch.testing.assert_close(*(loss(leaf(h), torch.arange(3), leaf(f)) for h in (f, scaled)))
 
