@@ -23,6 +23,8 @@ FEWER = {
     "--etf_personalization_inner_steps": "1",
     "--pfedgm_local_epochs": "1",
     "--pfedgm_lbfgs_rounds": "1",
+    "--btfl_personal_epochs": "1",
+    "--the_personal_epochs": "1",
     "--flog_map_iters": "200",
 }
 
@@ -36,6 +38,7 @@ def main() -> int:
     options = parser.parse_args()
     ours = ["--data_root", str(options.data_root.absolute()), "--device", "auto"]
     ours += ["--runtime", "inline", "--resume", "--quiet"]
+    ours += ["--drop_last", "false"]  # so that clients smaller than a batch train too
     lines = [line.split() for line in COMMANDS.read_text().splitlines()[1:]]
     options.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(options.folder)  # The commands name their backbones by relative paths.
