@@ -53,6 +53,26 @@ def test_a_split_is_kept_or_merged_on_request(prepare, tmp_path, held):
     assert sizes(prepare(tmp_path / "in", *IID, "--local_test_share", 0)) == [24, 0, 24]
 
 
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("train2017", "val2017"), ("s_train/s_train", "s_test/s_test")],
+)
+def test_splits_with_longer_names_are_no_clients(prepare, tmp_path, train, test):
+    classes = ["test tube", "train", "train station"]
+    drawn = draw_folders(tmp_path / "in", [f"{s}/{c}" for s in (train, test) for c in classes], 4)
+    held = {folder: pixels for folder, pixels in drawn.items() if folder.startswith(test)}
+    federation = prepare(tmp_path / "in", *IID)
+    assert bag_of(federation.global_test()) == labelled(held, classes, os.path.basename)
+
+
+def test_folders_side_by_side_that_differ_in_case_are_two_classes(prepare, tmp_path):
+    draw_folders(tmp_path / "in", ["A", "b"])
+    if (tmp_path / "in" / "a").exists():
+        pytest.skip("this file system ignores case")
+    draw_folders(tmp_path / "in", ["a"])
+    assert prepare(tmp_path / "in", *IID).manifest.class_names == ["A", "a", "b"]
+
+
 def test_one_folder_for_each_client(prepare, tmp_path):
     folders = ["site10/cat", "site10/dog", "site2/Dog", "site2/eel"]
     drawn = draw_folders(tmp_path / "in", folders)

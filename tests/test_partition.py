@@ -160,6 +160,31 @@ def test_a_table_of_counts_or_shares_is_met(tmp_path, text):
     assert table.tolist() == [[7, 0, 3], [0, 20, 27], [3, 0, 0]]
 
 
+def test_clients_of_a_table_may_have_the_same_counts(tmp_path):
+    labels = np.repeat([0, 1], 30)
+    (tmp_path / "t.csv").write_text("5,10\n5,10\n20,10\n")
+    table = counts(labels, deal(f"table:{tmp_path / 't.csv'}", labels, None))
+    assert table.tolist() == [[5, 10], [5, 10], [20, 10]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("7,,3\n1,2,3\n4,5,6\n", "line 1 is not a row"),
+        ("7,,\n1,2,3\n4,5,6\n", "line 1 is not a row"),
+        ("7,x,3\n1,2,3\n4,5,6\n", "line 1 is as wide"),
+        ("two,one,zero\n1,2,3\n4,5,6\n", "names the classes"),
+        ("A,1,2,3\nB,4,5,6\nTotal,5,7,9\n", "line 3: a row of totals"),
+        ("A,1,2,3\nB,-,-,-\n", "line 2: this client gets no sample"),
+        ("1.200;5;3\n400;5;6\n", "Write thousands without a mark"),
+    ],
+)
+def test_a_table_of_counts_that_could_be_misread(tmp_path, text, cause):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        deal(f"table:{tmp_path / 't.csv'}", np.arange(90) % 3, None)
+
+
 @pytest.mark.parametrize(
     ("scheme", "clients", "cause"),
     [

@@ -192,6 +192,14 @@ def test_plain_arrays(prepare, tmp_path, arrays):
     ("arrays", "flags", "cause"),
     [
         ({"x": PIXELS}, (), "must hold x and y"),
+        ({"x": PIXELS, "x_train": PIXELS, "y": LABELS}, (), "may both be x_train"),
+        (
+            {"x": PIXELS, "y": LABELS, "x_test": PIXELS, "y_test": LABELS, "client_test": LABELS},
+            (),
+            "0, 50 clients for 50, 50 samples",
+        ),
+        ({"x": PIXELS, "y": LABELS}, ("--test_source", "b.npz"), "takes no --test_source"),
+        ({"x": PIXELS, "y": LABELS}, ("--client_column", "c"), "takes no --client_column"),
         ({"x": PIXELS, "y": LABELS[1:]}, (), "50 inputs have labels of shape"),
         ({"x": PIXELS.astype(int) * 2, "y": LABELS}, (), "from 0 to 255"),
         ({"x": ONE_HOT * np.nan, "y": LABELS}, (), "NaN"),
@@ -209,6 +217,14 @@ def test_bad_arrays(prepare, tmp_path, arrays, flags, cause):
     )
 
 
+def test_no_array_is_dropped_in_silence_and_their_labels_keep_their_case(prepare, tmp_path):
+    y = np.array(["a", "A"] * 25)
+    np.savez(tmp_path / "a.npz", x=PIXELS[:40], y=y[:40], X_valid=PIXELS[40:], y_valid=y[40:], z=y)
+    federation = prepare(tmp_path / "a.npz", *IID)
+    assert (federation.manifest.class_names, sizes(federation)) == (["A", "a"], [30, 10, 10])
+    assert "are left out: z" in prepare.output.err
+
+
 def test_fcube_gives_each_party_two_opposite_octants(prepare):
     federation = prepare("fcube", "--local_test_share", 0)
     assert sizes(federation) == [4000, 0, 1000]
@@ -223,6 +239,7 @@ def test_synthetic_has_the_papers_moments(prepare):
     manifest = prepare("synthetic:1,1").manifest
     train, test = (np.sum(c, 1) for c in (manifest.train_counts, manifest.test_counts))
     assert (manifest.num_clients, manifest.input_shape) == (30, (60,))
+    assert "at most" in prepare("synthetic:1,1", "--num_clients", 10**6, refused=True)
     np.testing.assert_array_equal(train, np.floor(0.9 * (train + test) + 1e-9))
     for spread, expected in ((None, 0), ((0, 0), 60**-0.5), ((0, 3), 3)):
         pool = generated.synthetic(spread, 200, seed=0)
@@ -260,3 +277,23 @@ def test_a_hugging_face_data_set_from_local_files(prepare, tmp_path, monkeypatch
     assert "as --label_column" in prepare(f"hf:{tmp_path / 't.parquet'}", refused=True)
     manifest = prepare(f"hf:{tmp_path / 't.parquet'}", *IID, "--label_column", "kind").manifest
     assert (manifest.input_shape, manifest.class_names) == ((3,), ["p", "q"])
+
+
+def test_a_hugging_face_data_sets_other_splits_and_columns(prepare, tmp_path):
+    import datasets as hub
+
+    columns = {"a": range(50), "tags": [[1]] * 50, "label": LABELS % 2}
+    data = hub.Dataset.from_dict(columns)
+    parts = {"train": range(30), "valid": range(30, 40), "test_hard": range(40, 50)}
+    hub.DatasetDict({k: data.select(rows) for k, rows in parts.items()}).save_to_disk(
+        tmp_path / "d"
+    )
+    source = f"hf:{tmp_path / 'd'}"
+    federation = prepare(source, *IID, "--drop_columns", "tags")
+    assert (sizes(federation), federation.manifest.recipe["global_test"]) == (
+        [30, 10, 10],
+        "source",
+    )
+    assert "training on train, valid; testing on test_hard" in prepare.output.err
+    assert "one number or name" in prepare(source, "--label_column", "tags", refused=True)
+    assert "no column besides" in prepare(source, "--drop_columns", "a,tags", refused=True)

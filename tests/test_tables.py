@@ -134,6 +134,17 @@ def test_columns_for_clients_codes_and_identifiers(prepare, tmp_path):
     assert "training rows of id" in prepare.output.err
 
 
+def test_what_is_merged_or_hardly_used_is_said(prepare, tmp_path):
+    labels = ["None", "none", "+", "-"]
+    rows = [[f"{max(i, 20)} kg", i, labels[i % 4]] for i in range(90)]
+    (tmp_path / "t.csv").write_text(text_of([["weight", "a", "y"], *rows]))
+    assert prepare(tmp_path / "t.csv", *IID).manifest.class_names == ["+", "-", "None"]
+    assert "one class: 'None' = 'none'" in prepare.output.err
+    assert "weight is read as text" in prepare.output.err
+    own = ("--test_source", tmp_path / "t.csv")
+    assert "its own test set" in prepare(tmp_path / "t.csv", *own, refused=True)
+
+
 def changed(row, j, cell):
     rows = people()
     rows[row][j] = cell
@@ -155,6 +166,10 @@ def changed(row, j, cell):
         ("a;y\n" + "1,234;0\n7;1\n" * 30, "line 2: the comma in 1,234"),
         ("a,y\n" + "".join(f"1,{i / 7}\n" for i in range(99)), "which are no classes"),
         ("a,y\n" + "1,0\n" * 50, "one class only"),
+        ("a;y\n" + "1.234;0\n7;1\n" * 30, "line 2: the point in 1.234"),
+        ("age,smokes,outcome\n" + "34,y,ill\n51,n,well\n" * 30, "line 1 is as wide as the table"),
+        ("".join(f"{i},{'yn'[i % 2]},ill\n" for i in range(60)), "line 1 may be no header"),
+        ("a,b,y\n" + '1,"five,0\n2,x,1\n3,"six,0\n4,x,1\n' * 30, "line 2: a quotation mark"),
         ("a,y\n", "no rows"),
         ("", "has no row"),
         ("PK\x03\x04\x00\x00\x00a,y", "not text"),

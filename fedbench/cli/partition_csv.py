@@ -6,10 +6,10 @@ import numpy as np
 
 from fedbench.arguments import Parser
 from fedbench.cli.niid_data import PartitionOptions
+from fedbench.cli.prepare import warn
 from fedbench.config import AbsolutePath, option
 from fedbench.data.schemes import Dealt, Scheme
-from fedbench.data.sources.pool import labelled
-from fedbench.data.sources.tables import label_values, open_labelled
+from fedbench.data.sources.tables import open_labelled, read_labels
 from fedbench.errors import InputError, listing
 from fedbench.files import write_bytes
 
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
             f"--partition {options.partition} is for `fedbench prepare --client_column`"
         )
     sheet, label = open_labelled(options.datadir, options.label_column)
-    y, names = labelled(label_values(sheet, label), sheet.path)
+    y, names = read_labels([(sheet, label)], warn)
     random = np.random.RandomState(options.init_seed)
     parties = scheme.deal(Dealt(y, None, names, options.n_parties, 10, random))
     header = sheet.header.text

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -33,11 +33,19 @@ class Sheet:
     path: Path
     header: Row
     rows: list[Row]
-    encoding: str
+    encoding: str = ""
+    separator: str = ","
+    #: The rows above the header.
+    titles: Sequence[Row] = ()
 
 
-def read_sheet(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> Sheet:
-    """Read the table that starts at the first row that `is_header` accepts, as `wanted` says."""
+def read_sheet(
+    path: Path, is_header: Callable[[list[str]], bool], wanted: str, *, repeats: bool = True
+) -> Sheet:
+    """Read the table that starts at the first row that `is_header` accepts, as `wanted` says.
+
+    With `repeats`, later copies of that row, as joined files have them, are left out.
+    """
     text, encoding = read_text(path, LARGEST_FILE)
     top = text[: 2**24]
     found = {separator: _header(path, top, separator, is_header) for separator in _SEPARATORS}
@@ -47,10 +55,12 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
         widest = max(seen, key=len, default=[])
         raise InputError(f"{path} has no row {wanted}. Its widest is: {listing(widest, 40)}")
     separator = max(headers, key=lambda s: len(headers[s].cells))
-    header, rows = headers[separator], []
+    header, rows, titles = headers[separator], [], []
     width = len(header.cells)
     for row in _rows(path, text, separator):
-        if row.line <= header.line or row.cells[:width] == header.cells:
+        if row.line < header.line:
+            titles.append(row)
+        if row.line <= header.line or (repeats and row.cells[:width] == header.cells):
             continue
         if len(row.cells) < width or any(row.cells[width:]):
             raise InputError(
@@ -58,7 +68,14 @@ def read_sheet(path: Path, is_header: Callable[[list[str]], bool], wanted: str) 
                 f"{header.line} has {width}. Mend or delete that line."
             )
         rows.append(row)
-    return Sheet(path, header, rows, encoding)
+    # With a full row above it, the header is likely a row of values that only looks like one.
+    for row in titles:
+        if sum(map(bool, row.cells)) >= max(2, sum(map(bool, header.cells))):
+            raise InputError(
+                f"{path}, line {row.line} is as wide as the table, but is not a row {wanted}. "
+                "If it is a title, delete it."
+            )
+    return Sheet(path, header, rows, encoding, separator, titles)
 
 
 def _header(
@@ -91,7 +108,7 @@ def _rows(path: Path, text: str, separator: str, *, strict: bool = True) -> Iter
     try:
         for raw in reader:
             cells, own = [cell.strip() for cell in raw], "".join(taken)
-            if strict and len(taken) > 1 and own.count('"') % 2:
+            if strict and len(taken) > 1 and not _quotes_pair_up(taken, separator):
                 raise csv.Error("a quotation mark is never closed")
             if any(cells):
                 yield Row(line, cells, own)
@@ -99,3 +116,12 @@ def _rows(path: Path, text: str, separator: str, *, strict: bool = True) -> Iter
             taken.clear()
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}") from None
+
+
+def _quotes_pair_up(lines: list[str], separator: str) -> bool:
+    """Whether a record of several lines is meant as one, and not joined by stray quotes."""
+    try:
+        list(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True

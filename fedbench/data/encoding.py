@@ -17,11 +17,16 @@ Values = NDArray[Any]
 MOST_CATEGORIES = 500
 
 
-def category(text: str) -> str:
-    """Return what different spellings of one word have in common; "" if it is missing."""
+def folded(text: str) -> str:
+    """Return what different spellings of one word have in common."""
     word = " ".join(normalize("NFC", text).casefold().split())
     # A data frame turns a column of codes into floats as soon as one is missing.
-    return "" if is_missing(word) else re.sub(r"^(-?\d+)\.0$", r"\1", word)
+    return re.sub(r"^(-?\d+)\.0$", r"\1", word)
+
+
+def category(text: str) -> str:
+    """Return `folded(text)`, or "" if it is missing."""
+    return "" if is_missing(word := folded(text)) else word
 
 
 class Column(BaseModel):

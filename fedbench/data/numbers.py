@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
-from fedbench.data.delimited import Row
+from fedbench.data.delimited import Sheet
 from fedbench.errors import InputError
 
 MISSING = {"", "na", "n/a", "nan", "null", "none", "?", "-", "–", ".", "#n/a", "#na", "<na>"}
@@ -36,24 +35,25 @@ class Notation:
     decimal: str = "."
 
     @classmethod
-    def of(
-        cls, path: Path, rows: Sequence[Row], columns: Iterable[int], decimal: str | None = None
-    ) -> "Notation":
-        """Take the mark from the first cell that allows only one. `1,234` alone is refused."""
-        if decimal:
-            return cls(decimal)
+    def of(cls, sheet: Sheet, columns: Iterable[int], advice: str) -> "Notation":
+        """Take the mark from the first cell that allows only one.
+
+        `1,234` alone is refused. So is `1.234`, unless commas separate the cells.
+        """
         point, comma, doubtful = cls("."), cls(","), None
         for j in columns:
-            for row in rows:
+            for row in sheet.rows:
                 if "," in (cell := row.cells[j]) or "." in cell:
                     fits = [n for n in (point, comma) if n.parse(cell) is not None]
                     if len(fits) == 1:
                         return fits[0]
-                    doubtful = doubtful or (row.line, cell) if fits and "," in cell else doubtful
+                    if fits and not doubtful and ("," in cell or sheet.separator != ","):
+                        doubtful = row.line, cell
         if doubtful:
+            line, cell = doubtful
             raise InputError(
-                f"{path}, line {doubtful[0]}: the comma in {doubtful[1]} may mark decimals or "
-                "thousands. Pass --decimal , or --decimal ."
+                f"{sheet.path}, line {line}: the {'comma' if ',' in cell else 'point'} in {cell} "
+                f"may mark decimals or thousands. {advice}"
             )
         return point
 
@@ -75,15 +75,15 @@ class Notation:
         bare = re.sub(rf"[^-+\deE{self.decimal}]", "", digits).replace(",", ".")
         return float(sign + bare) / (100 if percent else 1)
 
-    def column(self, path: Path, rows: Sequence[Row], j: int, advice: str = "") -> list[float]:
+    def column(self, sheet: Sheet, j: int, advice: str = "") -> list[float]:
         """Return column `j`, with NaN for what is missing."""
         values = []
-        for row in rows:
+        for row in sheet.rows:
             value = math.nan if is_missing(cell := row.cells[j]) else self.parse(cell)
             if value is None or abs(value) > 1e150:
                 raise InputError(
-                    f"{path}, line {row.line}, column {j + 1}: {cell[:60]!r} is not a finite "
-                    f"number with the decimal mark {self.decimal!r}.{advice}"
+                    f"{sheet.path}, line {row.line}, column {j + 1}: {cell[:60]!r} is not a "
+                    f"finite number with the decimal mark {self.decimal!r}.{advice}"
                 )
             values.append(value)
         return values

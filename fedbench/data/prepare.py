@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedbench.data.domains import plan_any
-from fedbench.data.encoding import Column, encode
+from fedbench.data.encoding import Column, Values, encode
 from fedbench.data.federation import Description
 from fedbench.data.noise import client_noises, shift_noises, with_noise
 from fedbench.data.partition import Index
@@ -22,7 +22,7 @@ from fedbench.data.settings import Setting
 from fedbench.data.sources import fedrs
 from fedbench.data.sources.images import resized
 from fedbench.data.sources.known import Request, open_known, open_source
-from fedbench.data.sources.pool import Pool, SourceOptions, Warn
+from fedbench.data.sources.pool import TABLE_OPTIONS, Pool, SourceOptions, Warn
 from fedbench.errors import InputError, listing
 
 
@@ -86,7 +86,9 @@ def deal(pool: Pool, setting: Setting, out: Path, warn: Warn = print) -> Prepare
 
 
 def adjusted(pool: Pool, options: SourceOptions) -> Pool:
-    """Apply `img_size` and `normalise`."""
+    """Apply `img_size` and `normalise`, and refuse options that this source would ignore."""
+    if idle := [f"--{o}" for o in TABLE_OPTIONS if getattr(options, o) and o not in pool.heeded]:
+        raise InputError(f"this kind of source takes no {listing(idle)}")
     side, name = options.img_size, options.normalise
     if side is None and name == "auto":
         return pool
@@ -167,10 +169,19 @@ def _encoded(pool: Pool, training: Index, warn: Warn) -> tuple[Pool, list[Column
     columns = [Column.fit(name, values[training]) for name, values in table.items()]
     if unique := [column.name for column in columns if column.categories == []]:
         warn(f"no text occurs twice in the training rows of {listing(unique)}, so it is left out")
+    if rare := [
+        c.name for c in columns if c.categories and _mostly_rare(c, table[c.name][training])
+    ]:
+        warn(f"{listing(rare)} is read as text, and most of its values are too rare to be used")
     if not (columns := [column for column in columns if column.categories != []]):
         raise InputError("the table has no column that a model could learn from")
     encoded = replace(pool, read=lambda at: encode(columns, {n: v[at] for n, v in table.items()}))
     return encoded, columns
+
+
+def _mostly_rare(column: Column, values: Values) -> bool:
+    known = set(column.categories or ())
+    return 2 * sum(value in known for value in values) < len(values)
 
 
 def _prepare_fedrs(setting: Setting, out: Path, source: Path) -> PreparedFederation:

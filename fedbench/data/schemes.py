@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbench.data import partition
-from fedbench.data.delimited import read_sheet
-from fedbench.data.numbers import Notation
+from fedbench.data.count_table import read_counts
 from fedbench.data.partition import Index, Random
 from fedbench.errors import InputError, suggestion
 from fedbench.files import expand
@@ -60,9 +59,8 @@ class Scheme:
         usage, pattern = FORMS[name]
         found = re.fullmatch(pattern, colon + rest, re.IGNORECASE | re.ASCII)
         if not found or (":A" in usage and not 1e-6 <= float(found[1] or 1) <= 1e9):
-            needs = ", with a positive number A" * (":A" in usage) + ", with K from 1" * (
-                ":K" in usage
-            )
+            needs = ", with a positive number A" if ":A" in usage else ""
+            needs += ", with K from 1" if ":K" in usage else ""
             raise InputError(f"--partition {text}: write it as {usage}{needs}")
         return cls(name, found.groups())
 
@@ -103,34 +101,8 @@ def _by_flower(name: str, arguments: str, what: Dealt) -> list[Index]:
 
 
 def _count_table(file: str, what: Dealt) -> NDArray[np.float64]:
-    """Read a row a client and a column a class. Class names above and client names may be there."""
-    names = [name.casefold() for name in what.class_names]
-
-    def is_header(cells: list[str]) -> bool:
-        return {*names} <= {cell.casefold() for cell in cells}
-
-    def is_first(cells: list[str]) -> bool:
-        counts = cells[-len(names) :]
-        numbers = len(counts) == len(names) and all(map(Notation.could_be_number, counts))
-        return is_header(cells) or numbers
-
-    wanted = f"with a count for each of the {len(names)} classes"
-    sheet = read_sheet(expand(file), is_first, wanted)
-    header, rows = [cell.casefold() for cell in sheet.header.cells], sheet.rows
-    if is_header(sheet.header.cells):
-        columns = [header.index(name) for name in names]
-    elif len(header) > len(names) and Notation.could_be_number(header[-len(names) - 1]):
-        raise InputError(
-            f"{file} has {len(header)} columns for {len(names)} classes: name them in a header"
-        )
-    else:
-        columns, rows = list(range(len(header)))[-len(names) :], [sheet.header, *rows]
-    notation = Notation.of(sheet.path, rows, columns)
-    table: NDArray[np.float64] = np.nan_to_num(
-        np.array([notation.column(sheet.path, rows, j) for j in columns]).T
-    )
-    if not len(table) or table.min() < 0:
-        raise InputError(f"{file} needs a row of counts for each client, and none may be negative")
+    """Return the file's rows, or as many of them at random as there are to be clients."""
+    table = read_counts(expand(file), what.class_names)
     if (count := what.num_clients or len(table)) > len(table):
         raise InputError(f"{file} has rows for {len(table)} clients, not {count}")
     if count < len(table):

@@ -3,7 +3,6 @@
 They are the members of an .npz file, or .npy files in a folder. No pickle is read.
 """
 
-import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,10 +14,12 @@ from numpy.typing import NDArray
 from fedbench.data.partition import Index
 from fedbench.data.samples import HALF
 from fedbench.data.sources.archives import check_members, room_for
-from fedbench.data.sources.pool import Pool, labelled, numbered, test_mask
+from fedbench.data.sources.pool import Pool, Warn, labelled, numbered, split_in, test_mask
 from fedbench.errors import InputError, listing
 
 _KINDS = {"images": "x", "features": "x", "data": "x", "labels": "y", "targets": "y"}
+_KINDS |= {"image": "x", "label": "y", "target": "y", "clients": "client"}
+_USED = ("x", "y", "client")
 _CHANNELS = (1, 3, 4)
 
 
@@ -36,16 +37,26 @@ def load_members(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"cannot read {path}: {reason}") from None
 
 
-def read_arrays(path: Path) -> Pool:
+def read_arrays(path: Path, warn: Warn) -> Pool:
     """Read an .npz file or a folder of .npy files."""
     members = load_members(path)
-    arrays = {_role(name): array for name, array in members.items()}
+    names: dict[tuple[str, str], str] = {}
+    for name in sorted(members):
+        if (other := names.setdefault(role := _role(name), name)) != name and role[0] in _USED:
+            raise InputError(f"{path}: {other} and {name} may both be {'_'.join(role)}. Keep one.")
+    arrays = {role: members[name] for role, name in names.items()}
     splits = [split for split in ("train", "val", "test") if ("x", split) in arrays]
     if "train" not in splits or any(("y", split) not in arrays for split in splits):
         raise InputError(
             f"{path} must hold x and y, or x_train, y_train, x_test and y_test, "
             f"not {listing(members) or 'nothing'}"
         )
+    if unused := [
+        n for (kind, split), n in names.items() if kind not in _USED or split not in splits
+    ]:
+        warn(f"these arrays of {path} are left out: {listing(unused)}")
+    if len(splits) == 3:
+        warn(f"{path} has a test set, so its validation samples join the training samples")
     return pool_of_arrays(
         {split: (arrays["x", split], arrays["y", split]) for split in splits},
         path,
@@ -86,8 +97,12 @@ def pool_of_arrays(
     owners, owner_names = None, list[str]()
     if given := [ids for ids in clients or [] if ids is not None]:
         ids = [str(owner) for part in given for owner in part.ravel().tolist()]
-        if len(ids) not in (len(y), starts[-2]):
-            raise InputError(f"{where}: there are {len(ids)} clients for {len(y)} samples")
+        counts = [0 if part is None else part.size for part in clients or []]
+        sizes = [*map(len, xs)]
+        if counts not in (sizes, [*sizes[:-1], 0]):  # A test set may be no client's.
+            raise InputError(
+                f"{where}: there are {listing(counts)} clients for {listing(sizes)} samples"
+            )
         owners, owner_names = numbered(ids, counting=True)
         owners = np.pad(owners, (0, len(y) - len(ids)), constant_values=-1)
     normalisation = HALF.for_channels(xs[0].shape[1]) if pixels else None
@@ -116,7 +131,5 @@ def _labels(y: NDArray[Any], count: int, where: Path) -> list[object]:
 
 def _role(name: str) -> tuple[str, str]:
     """Read X, train_x or images_test as (kind, split)."""
-    words = re.split(r"[-_ ]", name.lower())
-    split = next((word for word in words if word in ("val", "test")), "train")
-    kind = "_".join(word for word in words if word != split)
-    return _KINDS.get(kind, kind), split
+    split, kind = split_in(name)
+    return _KINDS.get(kind, kind), split or "train"

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedbench.data.encoding import folded
+from fedbench.data.partition import Index
 from fedbench.data.samples import HALF
-from fedbench.data.sources.images import SUFFIXES, common_shape, is_stray, read_pictures
-from fedbench.data.sources.pool import Pool, SourceOptions, Warn, numbered
+from fedbench.data.sources.images import SUFFIXES, common_shape, is_stray, read_pictures, subfolders
+from fedbench.data.sources.pool import Pool, SourceOptions, Warn, numbered, split_in
 from fedbench.errors import InputError, listing
 from fedbench.files import read_text
 
-_SPLITS = {"training": "train", "testing": "test", "valid": "val", "validation": "val"}
-_SPLITS |= {name: name for name in ("train", "test", "val")}
 _ANNOTATIONS = "val_annotations.txt"
 
 
@@ -40,18 +40,19 @@ def read_folders(root: Path, options: SourceOptions, warn: Warn) -> Pool:
             "that fedbench knows"
         )
     splits = {group.split for group in groups}
-    tested = next((name for name in ("test", "val") if name in splits), None)
+    tested = next((name for name in ("test", "val") if {name} < splits), None)
     if splits >= {"test", "val"}:
         warn(f"{root} has a test set, so its validation images join the training images")
     by_client = _has_clients(root, groups, options.format, tested)
     sizes, files = [len(group.files) for group in groups], [f for g in groups for f in g.files]
     owned = np.array([by_client and len(group.names) > 1 for group in groups])
-    y, class_names = numbered([g.names[int(o)] for g, o in zip(groups, owned, strict=True)])
+    paths = [(g.split, *g.names[: 1 + own]) for g, own in zip(groups, owned, strict=True)]
+    y, class_names = _numbered(paths)
     is_test = np.array([group.split == tested for group in groups])
     owners, owner_names = np.full(len(groups), -1), list[str]()
     if by_client:
-        clients = [group.names[0] for group, own in zip(groups, owned, strict=True) if own]
-        owners[owned], owner_names = numbered(clients, counting=True)
+        clients = [path[:2] for path, own in zip(paths, owned, strict=True) if own]
+        owners[owned], owner_names = _numbered(clients, counting=True)
     shape = common_shape(files, options.img_size, warn)
     return Pool(
         np.repeat(y, sizes),
@@ -60,10 +61,16 @@ def read_folders(root: Path, options: SourceOptions, warn: Warn) -> Pool:
         ),
         class_names,
         HALF.for_channels(shape[0]),
-        np.repeat(is_test, sizes) if 0 < is_test.sum() < len(groups) else None,
+        np.repeat(is_test, sizes) if tested else None,
         np.repeat(owners, sizes) if by_client else None,
         owner_names,
     )
+
+
+def _numbered(paths: list[tuple[str, ...]], *, counting: bool = False) -> tuple[Index, list[str]]:
+    """Number the last names. Case is ignored, unless it tells two folders side by side apart."""
+    fold = len({(*path[:-1], folded(path[-1])) for path in paths}) == len(set(paths))
+    return numbered([path[-1] for path in paths], counting=counting, fold=fold)
 
 
 def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
@@ -73,22 +80,18 @@ def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
     def refuse(error: OSError) -> None:
         raise error
 
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+    for folder, inside, names in os.walk(root, onerror=refuse, followlinks=True):
         here = Path(folder)
         if (real := here.resolve()) in seen:
             warn(f"{folder} is a link to a folder that is already read, so it is left out")
-            subfolders.clear()
+            inside.clear()
             continue
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not is_stray(name))
+        inside[:] = sorted(name for name in inside if not is_stray(name))
         suffixes = {n: n[n.rfind(".") :].lower() for n in sorted(names) if not is_stray(n)}
         others.update(s for s in suffixes.values() if s not in SUFFIXES and s.startswith("."))
         files = [f"{folder}{os.sep}{name}" for name, s in suffixes.items() if s in SUFFIXES]
-        parts = list(here.relative_to(root).parts)
-        at = next((i for i, part in enumerate(parts) if part.lower() in _SPLITS), None)
-        # A class may be called "train".
-        is_split = at is not None and (at < len(parts) - 1 or _is_split(here))
-        split = _SPLITS[parts.pop(at).lower()] if at is not None and is_split else ""
+        split, parts = _without_split(root, here.relative_to(root).parts)
         if len(parts) > 1 or split:  # as in Tiny-ImageNet and Office
             parts = [part for part in parts if part != "images"]
         if files and not parts and (here.parent / _ANNOTATIONS).is_file():
@@ -99,9 +102,18 @@ def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
         warn(f"files that are not images are left out: {listing(odd)}")
 
 
-def _is_split(folder: Path) -> bool:
-    """Whether a folder with a split's name has another such beside it."""
-    return sum(path.name.lower() in _SPLITS for path in folder.parent.iterdir()) > 1
+def _without_split(root: Path, parts: tuple[str, ...]) -> tuple[str, list[str]]:
+    """Return the split that the folder `parts` below `root` belongs to, and its other names."""
+    for i, part in enumerate(parts):
+        (split, rest), below = split_in(part), parts[i + 1 :]
+        if not split:
+            continue
+        # A class may be called "train" or "test tube": a split has its counterpart beside it.
+        beside = (split_in(path.name) for path in subfolders(root.joinpath(*parts[:i])))
+        if (below and not rest) or any(s not in ("", split) and r == rest for s, r in beside):
+            doubled = len(below) > 1 and below[0] == part  # by unpacking train.zip into train/
+            return split, [*parts[:i], *below[doubled:]]
+    return "", list(parts)
 
 
 def _annotated(folder: Path, files: list[str], split: str) -> Iterator[_Group]:

@@ -3,6 +3,9 @@
 import numpy as np
 
 from fedbench.data.sources.pool import Pool, test_mask
+from fedbench.errors import InputError
+
+MOST_SYNTHETIC_CLIENTS = 20_000  # about 2 GB
 
 
 def fcube(num_clients: int, seed: int) -> Pool:
@@ -28,6 +31,8 @@ def synthetic(spread: tuple[float, float] | None, num_clients: int, seed: int) -
 
     α and β are standard deviations, as in the authors' code.
     """
+    if num_clients > MOST_SYNTHETIC_CLIENTS:
+        raise InputError(f"synthetic data has at most {MOST_SYNTHETIC_CLIENTS} clients")
     random, features, classes = np.random.RandomState(seed), 60, 10
     sizes = np.exp(random.normal(4, 2, num_clients)).astype(np.int64) + 50
     common = random.normal(0, 1, (features + 1, classes))

@@ -9,7 +9,16 @@ import numpy as np
 from fedbench.data.encoding import Values, category
 from fedbench.data.samples import HALF
 from fedbench.data.sources.images import common_shape, read_pictures
-from fedbench.data.sources.pool import Pool, SourceOptions, Warn, labelled, numbered, test_mask
+from fedbench.data.sources.pool import (
+    COLUMN_OPTIONS,
+    Pool,
+    SourceOptions,
+    Warn,
+    labelled,
+    numbered,
+    split_in,
+    test_mask,
+)
 from fedbench.data.sources.tables import LABEL_NAMES, no_inputs
 from fedbench.errors import InputError, listing, needs_extra
 from fedbench.files import expand
@@ -22,20 +31,14 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
 
     splits = _load(datasets, name, say)
     column = _label_column(name, next(iter(splits.values())).column_names, options)
-    # A hub's test split often has −1 for labels that are kept secret.
-    usable = {key: s for key, s in splits.items() if not {*s.unique(column)} <= {-1, None}}
-    tested = next((key for key in ("test", "validation", "val") if key in usable), None)
-    train = [split for key, split in usable.items() if key != tested]
-    if not train:
-        raise InputError(f"hf:{name} has no labelled training samples")
-    data = datasets.concatenate_datasets([*train, *([usable[tested]] if tested else [])])
+    data, num_test = _joined(datasets, name, splits, column, warn)
     values, names = list(data[column]), getattr(data.features[column], "names", None)
     if None in values or (names and min(values) < 0):
         raise InputError(f"hf:{name}: some samples have no {column}")
     y, names = (np.array(values, dtype=np.int64), names) if names else labelled(values, name)
-    more: dict[str, Any] = {}
-    if tested:
-        more["is_test"] = test_mask(len(y) - len(usable[tested]), len(usable[tested]))
+    more: dict[str, Any] = {"heeded": COLUMN_OPTIONS}
+    if num_test:
+        more["is_test"] = test_mask(len(y) - num_test, num_test)
     if client := options.client_column:
         more["owners"], more["owner_names"] = numbered(
             [str(v) for v in data[client]], counting=True
@@ -46,7 +49,8 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
         pictures = data.select_columns(image).cast_column(image, datasets.Image(decode=False))
 
         def file(i: int) -> Any:
-            stored = pictures[int(i)][image]
+            if (stored := pictures[int(i)][image]) is None:
+                raise InputError(f"hf:{name}: sample {i + 1} has no {image}")
             return (
                 _Picture(stored["bytes"], f"{i} of hf:{name}")
                 if stored["bytes"]
@@ -60,8 +64,36 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
         )
     if others := [key for key, kind in features.items() if not _is_plain(datasets, kind)]:
         raise InputError(f"hf:{name}: leave out {listing(others)} with --drop_columns")
-    table = {key: _values(list(data[key]), key in options.text_columns) for key in features}
+    if not features:
+        raise InputError(f"hf:{name} has no column besides its labels")
+    texts = {key for key, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+    texts |= {*options.text_columns}
+    table = {key: _values(list(data[key]), key in texts) for key in features}
     return Pool(y, no_inputs, names, table=table, **more)
+
+
+def _joined(
+    datasets: Any, name: str, splits: dict[str, Any], column: str, warn: Warn
+) -> tuple[Any, int]:
+    """Return the labelled splits as one that ends with the test samples, and their number."""
+    if not all(_is_plain(datasets, split.features.get(column)) for split in splits.values()):
+        raise InputError(f"hf:{name}: {column} must be one number or name in every sample")
+    # A hub's test split often has −1 for labels that are kept secret.
+    usable = [key for key, split in splits.items() if not {*split.unique(column)} <= {-1, None}]
+    if secret := [key for key in splits if key not in usable]:
+        warn(f"hf:{name}: the split {listing(secret)} has no labels, so it is left out")
+    kinds = {key: split_in(key)[0] for key in usable}
+    tested = "test" if "test" in kinds.values() else "val"
+    test = [key for key in usable if kinds[key] == tested]
+    if not (train := [key for key in usable if key not in test]):
+        raise InputError(f"hf:{name} has no labelled training samples")
+    if len(train) > 1 or len(test) > 1:
+        warn(f"hf:{name}: training on {listing(train)}; testing on {listing(test) or 'a share'}")
+    try:
+        data = datasets.concatenate_datasets([splits[key] for key in (*train, *test)])
+    except ValueError:
+        raise InputError(f"hf:{name}: its splits have different columns") from None
+    return data, sum(len(splits[key]) for key in test)
 
 
 class _Picture(io.BytesIO):
@@ -114,7 +146,7 @@ def _label_column(name: str, columns: list[str], options: SourceOptions) -> str:
 
 
 def _is_plain(datasets: Any, kind: object) -> bool:
-    return isinstance(kind, datasets.Value)
+    return isinstance(kind, datasets.Value | datasets.ClassLabel)
 
 
 def _values(cells: list[Any], as_text: bool) -> Values:

@@ -90,7 +90,8 @@ def read_libsvm(train: Path, test: Path | None) -> Pool:
     y, names = labelled(np.concatenate([y for _, y in parts]).tolist(), train)
     dense = x.shape[1] <= _DENSE_WIDTH or x.nnz >= _DENSE_SHARE * x.shape[0] * x.shape[1]
     is_test = test_mask(*(len(y) for _, y in parts)) if test else None
-    return Pool(y, lambda i: x[i].toarray() if dense else x[i], names, is_test=is_test)
+    read = (lambda index: x[index].toarray()) if dense else x.__getitem__
+    return Pool(y, read, names, is_test=is_test, heeded=("test_source",))
 
 
 def read_libsvm_rows(path: Path, width: int) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbench.config import AbsolutePath, Names, Options, option
-from fedbench.data.encoding import Values, category
+from fedbench.data.encoding import Values, folded
 from fedbench.data.partition import Index
 from fedbench.data.samples import HALF, Inputs, Normalisation
 from fedbench.errors import InputError
@@ -17,6 +17,11 @@ from fedbench.errors import InputError
 #: Far above any real label space; a label past it is damage, and would cost gigabytes of counts.
 MOST_CLASSES = 100_000
 Warn = Callable[[str], None]
+_SPLITS = {"training": "train", "testing": "test", "valid": "val", "validation": "val"}
+_SPLITS |= {name: name for name in ("train", "test", "val")}
+#: The options of `SourceOptions` that only some readers heed.
+COLUMN_OPTIONS = ("label_column", "client_column", "text_columns", "drop_columns")
+TABLE_OPTIONS = (*COLUMN_OPTIONS, "decimal", "test_source")
 
 
 class SourceOptions(Options):
@@ -61,6 +66,8 @@ class Pool:
     table: Mapping[str, Values] | None = None
     #: How many samples the complete data set has, if it is a known one.
     complete_size: int | None = None
+    #: Those of `TABLE_OPTIONS` that its reader has heeded.
+    heeded: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, x: Inputs, y: NDArray[Any], class_names: list[str], **more: Any) -> "Pool":
@@ -88,6 +95,13 @@ def test_mask(num_train: int, num_test: int) -> NDArray[np.bool_]:
     return np.arange(num_train + num_test) >= num_train
 
 
+def split_in(name: str) -> tuple[str, str]:
+    """Return the split that a name tells ("train", "val", "test" or ""), and its other words."""
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower())
+    told = next((word for word in reversed(words) if word in _SPLITS), "")
+    return _SPLITS.get(told, ""), "_".join(word for word in words if word != told)
+
+
 def in_order(names: Iterable[str]) -> list[str]:
     """Sort names as text, or as numbers if all are."""
     found = sorted(set(names))
@@ -96,10 +110,12 @@ def in_order(names: Iterable[str]) -> list[str]:
     return found
 
 
-def numbered(names: Sequence[str], *, counting: bool = False) -> tuple[Index, list[str]]:
-    """Number names from 0, whatever their case. With `counting`, client_2 precedes client_10."""
+def numbered(
+    names: Sequence[str], *, counting: bool = False, fold: bool = False
+) -> tuple[Index, list[str]]:
+    """Number names from 0. With `counting`, client_2 precedes client_10; with `fold`, A is a."""
     spellings: dict[str, str] = {}
-    keys = {name: category(name) or name for name in sorted(set(names))}
+    keys = {name: folded(name) if fold else name for name in sorted(set(names))}
     for name, key in keys.items():
         spellings.setdefault(key, name)
     distinct = in_order(spellings.values())
@@ -109,12 +125,14 @@ def numbered(names: Sequence[str], *, counting: bool = False) -> tuple[Index, li
     return np.array([positions[keys[name]] for name in names], dtype=np.int64), distinct
 
 
-def labelled(values: Iterable[object], where: object) -> tuple[Index, list[str]]:
+def labelled(
+    values: Iterable[object], where: object, *, fold: bool = False
+) -> tuple[Index, list[str]]:
     """Treat labels of any type as categories. 1, 1.0 and +1 are one class."""
     texts = [
         str(int(v)) if isinstance(v, float) and v.is_integer() else str(v).strip() for v in values
     ]
-    y, names = numbered(texts)
+    y, names = numbered(texts, fold=fold)
     if "nan" in names:
         raise InputError(f"{where}: sample {texts.index('nan') + 1} has no label")
     if len(names) > min(MOST_CLASSES, max(20, len(y) // 2)):

@@ -66,7 +66,7 @@ def _read_folder(folder: Path, options: SourceOptions, warn: Warn) -> Pool:
     if files := leaf_files(folder):
         return read_leaf(files)
     if any(folder.glob("*.npy")):
-        return read_arrays(folder)
+        return read_arrays(folder, warn)
     if any(path.is_dir() for path in _contents(folder)):
         return read_folders(folder, options, warn)
     files = [file for file in _contents(folder) if file.suffix.lower() not in SUFFIXES]
@@ -87,7 +87,7 @@ def _test_file_of(file: Path) -> Path | None:
 def _read_file(file: Path, options: SourceOptions, warn: Warn) -> Pool:
     suffix = file.suffix.lower()
     if suffix == ".npz":
-        return read_arrays(file)
+        return read_arrays(file, warn)
     if suffix == ".json":
         return read_leaf([file])
     if suffix in (".npy", ".mat", ".pt") or "ubyte" in file.name:
@@ -96,7 +96,9 @@ def _read_file(file: Path, options: SourceOptions, warn: Warn) -> Pool:
         raise InputError(f"save {file} as CSV; Parquet and JSON Lines can be given as hf:PATH")
     test = options.test_source or _test_file_of(file)
     if test and not options.test_source:
-        warn(f"{test} is taken as the test set")
+        warn(f"{test} is taken as the test set; if it is none, rename it")
+    if test and test.exists() and test.samefile(file):
+        raise InputError(f"{file} cannot be its own test set")
     if options.format == "libsvm" or (options.format != "csv" and is_libsvm(file)):
         return read_libsvm(file, test)
     return read_tables(file, test, options, warn)

@@ -12,7 +12,15 @@ from fedbench.data.delimited import Row, Sheet, read_sheet
 from fedbench.data.encoding import Column, Values, category
 from fedbench.data.numbers import Notation, is_missing
 from fedbench.data.partition import Index
-from fedbench.data.sources.pool import Pool, SourceOptions, Warn, labelled, numbered, test_mask
+from fedbench.data.sources.pool import (
+    TABLE_OPTIONS,
+    Pool,
+    SourceOptions,
+    Warn,
+    labelled,
+    numbered,
+    test_mask,
+)
 from fedbench.errors import InputError, listing, suggestion
 
 LABEL_NAMES = ("label", "class", "target", "y")
@@ -48,19 +56,42 @@ def open_labelled(path: Path, label_column: str | None) -> tuple[Sheet, int]:
         raise InputError(f"{path}: the labels may be in {listing(found)}. Give --label_column.")
     if not sheet.rows:
         raise InputError(f"{path} has no rows below its header")
-    return sheet, position(sheet, found[0])
+    j = position(sheet, found[0])
+    if not label_column and any(row.cells[j] == found[0] for row in sheet.rows):
+        raise InputError(
+            f"{path}, line {sheet.header.line} may be no header: {found[0]!r} is also a value "
+            "below it. Add a header, or confirm this one with --label_column."
+        )
+    return sheet, j
 
 
-def label_values(sheet: Sheet, j: int) -> list[object]:
+def read_labels(opened: Sequence[tuple[Sheet, int]], warn: Warn) -> tuple[Index, list[str]]:
+    """Number the labels of these tables, whatever their case."""
+    values = [value for sheet, j in opened for value in _label_values(sheet, j)]
+    y, names = labelled(values, opened[0][0].path, fold=True)
+    _tell_merged([row.cells[j] for sheet, j in opened for row in sheet.rows], y, "class", warn)
+    return y, names
+
+
+def _tell_merged(cells: list[str], numbers: Index, kind: str, warn: Warn) -> None:
+    spellings: dict[int, list[str]] = {}
+    for number, cell in sorted({*zip(numbers.tolist(), cells, strict=True)}):
+        spellings.setdefault(number, []).append(repr(cell))
+    if merged := [" = ".join(same) for same in spellings.values() if len(same) > 1]:
+        warn(f"these spellings are taken as one {kind}: {listing(merged)}")
+
+
+def _label_values(sheet: Sheet, j: int) -> list[object]:
     """Return a column of names, or of numbers if all are. None may be missing."""
     texts = [row.cells[j] for row in sheet.rows]
     for notation in map(Notation, ".,"):
         numbers = {text: notation.parse(text) for text in set(texts) if not is_missing(text)}
         if numeric := None not in numbers.values():
             break
+    # Among words, "none" can be a class, and so can "-" beside "+".
+    classes = () if numeric else ("none", "-") if "+" in numbers else ("none",)
     for row, text in zip(sheet.rows, texts, strict=True):
-        # Among words, "none" can be a class.
-        if is_missing(text) and (numeric or text.casefold() != "none"):
+        if is_missing(text) and text.casefold() not in classes:
             raise InputError(
                 f"{sheet.path}, line {row.line}: {sheet.header.cells[j]} is missing. "
                 "Fill it in, or delete that line."
@@ -85,13 +116,15 @@ def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Wa
     if not columns:
         raise InputError(f"{train} has no column besides its labels")
     parts = [values_of(sheet, columns, options.decimal) for sheet in sheets]
-    y, class_names = labelled([v for sheet, j in opened for v in label_values(sheet, j)], train)
+    y, class_names = read_labels(opened, warn)
     owners, owner_names = None, list[str]()
     if client := options.client_column:
-        cells = [row.cells[position(s, client)] for s in sheets for row in s.rows]
+        places = [(sheet, position(sheet, client)) for sheet in sheets]
+        cells = [row.cells[j] for sheet, j in places for row in sheet.rows]
         if "" in cells:
             raise InputError(f"{train}: {client} is empty in {cells.count('')} rows")
-        owners, owner_names = numbered(cells, counting=True)
+        owners, owner_names = numbered(cells, counting=True, fold=True)
+        _tell_merged(cells, owners, "client", warn)
     return Pool(
         y,
         no_inputs,
@@ -100,6 +133,7 @@ def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Wa
         owners=owners,
         owner_names=owner_names,
         table={c.name: np.concatenate([part[c.name] for part in parts]) for c in columns},
+        heeded=TABLE_OPTIONS,
     )
 
 
@@ -116,6 +150,8 @@ def read_rows(path: Path, columns: Sequence[Column], decimal: str | None) -> dic
         lambda cells: 2 * len(keys & {*map(_key, cells)}) > len(keys),
         f"that names the columns {listing(column.name for column in columns)}",
     )
+    if not sheet.rows:
+        raise InputError(f"{path} has no rows below its header")
     return values_of(sheet, columns, decimal)
 
 
@@ -126,7 +162,7 @@ def values_in(frame: Any, columns: Sequence[Column]) -> dict[str, Values]:
         raise InputError("the table's columns differ in length")
     cells = zip(*(map(str, frame[name]) for name in names), strict=True)
     rows = [Row(i + 1, [cell.strip() for cell in row], "") for i, row in enumerate(cells)]
-    sheet = Sheet(Path("the table"), Row(0, [str(name) for name in names], ""), rows, "")
+    sheet = Sheet(Path("the table"), Row(0, [str(name) for name in names], ""), rows)
     return values_of(sheet, columns, ".")
 
 
@@ -134,16 +170,15 @@ def values_of(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> d
     """Read each column as the kind that it is declared to be."""
     places = {column.name: position(sheet, column.name) for column in columns}
     numeric = [places[column.name] for column in columns if column.categories is None]
-    notation = Notation.of(sheet.path, sheet.rows, numeric, decimal)
+    advice = "Pass --decimal , or --decimal ."
+    notation = Notation(decimal) if decimal else Notation.of(sheet, numeric, advice)
 
     def texts(j: int) -> Values:
         spellings = {cell: category(cell) for cell in {row.cells[j] for row in sheet.rows}}
         return np.array([spellings[row.cells[j]] for row in sheet.rows], dtype=object)
 
     return {
-        name: np.array(notation.column(sheet.path, sheet.rows, j, _ADVICE))
-        if j in numeric
-        else texts(j)
+        name: np.array(notation.column(sheet, j, _ADVICE)) if j in numeric else texts(j)
         for name, j in places.items()
     }
 
