@@ -2,15 +2,18 @@
 
 import json
 import os
+import tomllib
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fedbench.errors import InputError
+from fedbench.errors import InputError, listing
 
 PARTIAL = ".partial"
+_LARGEST_TABLE = 2**28  # bytes
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -35,6 +38,27 @@ def read_text(path: Path, largest: int) -> tuple[str, str]:
         cause = "it is not text" if isinstance(error, UnicodeError) else error
         raise InputError(f"cannot read {path}: {cause}") from None
     return text, encoding
+
+
+def read_table(path: Path, largest: int = _LARGEST_TABLE) -> dict[str, Any]:
+    """Return the table in a .toml file, or the object in a JSON file. No key may come twice."""
+    text = read_text(path, largest)[0].replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        is_toml = path.suffix.lower() == ".toml"
+        table = tomllib.loads(text) if is_toml else json.loads(text, object_pairs_hook=each_once)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    if not isinstance(table, dict):
+        raise InputError(f"cannot read {path}: it must hold one table of options")
+    return table
+
+
+def each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object, or raise a `ValueError` where a later value would hide an earlier one."""
+    if len(table := dict(pairs)) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        raise ValueError(f"it has {listing(repr(key) for key, n in counts.items() if n > 1)} twice")
+    return table
 
 
 def partial_path(path: Path) -> Path:

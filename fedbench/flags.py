@@ -1,13 +1,11 @@
 """Read the options of a run from a command line and from a TOML or JSON file."""
 
-import json
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
 from fedbench.arguments import Parser
 from fedbench.errors import InputError
-from fedbench.files import read_text
+from fedbench.files import read_table
 from fedbench.job import Pairs, all_fields, fields_for, method_of
 from fedbench.job_file import is_job_file, translate_job
 
@@ -38,14 +36,10 @@ def read_options(path: Path) -> Pairs:
     """Read a flat table of options. A run's own config.json gives that run's options."""
     if path.suffix.lower() not in (".toml", ".json"):
         raise InputError(f"expected a .toml or .json file of options, or a flag, not {str(path)!r}")
-    content = read_text(path, _LARGEST_FILE)[0]
-    try:
-        text = content.replace("\r\n", "\n").replace("\r", "\n")
-        table = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-    if not isinstance(table, dict):
-        raise InputError(f"{path} must hold one table of options")
+    given = read_table(path, _LARGEST_FILE)
+    table = {
+        key: value.strip() if isinstance(value, str) else value for key, value in given.items()
+    }
     if is_job_file(table):
         return translate_job(table, path)
     pairs = list(table.items())

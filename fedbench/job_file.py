@@ -58,6 +58,8 @@ def translate_job(table: dict[str, Any], path: Path) -> Pairs:
             f"{path}: the optimizer needs a name out of {listing(_PARAMETERS)}, not {name}."
             f"{suggestion(name, _PARAMETERS)}"
         )
+    if named and str(rest.get("algorithm") or name).lower() != name:
+        raise InputError(f"{path}: the algorithm is not the optimizer {name}. Keep one of them.")
     known = _PARAMETERS[name]
     for where, keys, allowed in (
         ("optimizer", optimizer, {"name", "params"}),

@@ -6,7 +6,7 @@ Each file has one member, `data`: a pickled dict of normalised inputs `x` and la
 """
 
 import io
-import json
+import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from fedbench.data.samples import Samples
 from fedbench.data.sources.archives import check_members, room_for
 from fedbench.data.sources.pool import MOST_CLASSES
 from fedbench.errors import InputError, listing
+from fedbench.files import read_table
 
 GLOBAL_TEST = "global_test.npz"
 
@@ -112,12 +113,14 @@ def _file(path: Path, client_id: int, split: Split) -> Path:
 def _declared_sizes(file: Path) -> dict[str, int]:
     if not file.exists():
         return {}
-    try:
-        config = json.loads(file.read_bytes())
-        keys = ("num_clients", "num_classes", "target")
-        return {key: int(config[key]) for key in keys if config.get(key) is not None}
-    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise InputError(f"cannot read {file}: {error}") from None
+    config = {key.lower(): value for key, value in read_table(file).items()}
+    sizes = {}
+    for key in ("num_clients", "num_classes", "target"):
+        if (value := config.get(key)) is not None:
+            if not (whole := re.fullmatch(r"\s*(\d{1,9})(\.0)?\s*", str(value), re.ASCII)):
+                raise InputError(f"cannot read {file}: {key} is {value!r:.60}, not a whole number")
+            sizes[key] = int(whole[1])
+    return sizes
 
 
 def _count_clients(path: Path, declared: int | None) -> int:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedbench.data.samples import UNIT
 from fedbench.data.sources.pool import MOST_CLASSES, Pool, numbered, test_mask
 from fedbench.errors import InputError
-from fedbench.files import read_text
+from fedbench.files import each_once, read_text
 
 LARGEST_JSON = 2 * 2**30  # bytes
 _CHARACTERS = list(string.digits + string.ascii_uppercase + string.ascii_lowercase)
@@ -30,11 +30,11 @@ def read_leaf(files: list[Path]) -> Pool:
     for file in files:
         text = read_text(file, LARGEST_JSON)[0]
         try:
-            for user, own in json.loads(text)["user_data"].items():
+            for user, own in json.loads(text, object_pairs_hook=each_once)["user_data"].items():
                 x, y = np.array(own["x"], dtype=np.float32), np.array(own["y"], dtype=np.float64)
                 if not len(x) and not y.size:
                     continue
-                if x.ndim != 2 or y.shape != (len(x),) or not np.isfinite(x).all():
+                if x.ndim != 2 or not x.size or y.shape != (len(x),) or not np.isfinite(x).all():
                     raise ValueError(f"{user} needs a list of finite numbers x for each label y")
                 if not ((y == y.round()) & (y >= 0) & (y < MOST_CLASSES)).all():
                     raise ValueError(f"{user}'s labels must be whole, from 0 to {MOST_CLASSES - 1}")
