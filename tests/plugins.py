@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +16,12 @@ from fedbench.clients import FedRODClient
 from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.strategies import FedROD
+
+
+def assigned_gpus():
+    """Those that Ray has given this process. The environment's could be inherited."""
+    ray = sys.modules.get("ray")
+    return ",".join(map(str, ray.get_gpu_ids())) if ray and ray.is_initialized() else None
 
 
 class FaultOptions(ClientOptions):
@@ -42,7 +49,7 @@ class FaultyClient(FedRODClient):
                 "step": self.step,
                 "client": self.client_id,
                 "pid": os.getpid(),
-                "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+                "gpus": assigned_gpus(),
                 "threads": torch.get_num_threads(),
                 "epochs": self.options.local_epochs,
                 "rate": self.rate,
