@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, pad
 from torchvision.transforms import functional as tv
 
-from fedbench import InputError, Predictor
+from fedbench import InputError, Predictor, Samples
 from fedbench.config import ModelOptions
 from fedbench.models.architectures import NAMES, build_model
 from fedbench.models.fast.folding import fold
@@ -22,6 +22,7 @@ from fedbench.models.model import Multilayer
 from fedbench.registry import builtin_methods
 from fedbench.strategies import FedAvg
 from fedbench.training import pipelines
+from fedbench.training.batches import Resident
 from tests.methods import niid
 from tests.methods.rounds import assert_close, cnn, images
 from tests.support import (
@@ -145,6 +146,24 @@ def test_pretrained_weights_from_a_file(run, tmp_path, file, channels):
     (tmp_path / file).write_bytes(b"nothing")
     with pytest.raises(InputError, match="is damaged"):
         run(**same)
+
+
+def test_pretrained_weights_are_never_used_in_part(run, tmp_path):
+    torch.save(torchvision.models.resnet34().state_dict(), file := tmp_path / "weights.pth")
+    with pytest.raises(InputError, match=r"layer1\.2\.conv1\.weight should be absent"):
+        run(pretrained=file, model="ResNet18")
+    with pytest.raises(InputError, match="running_mean should be absent"):
+        run(pretrained=file, model="ResNet18-GN")
+    with pytest.raises(InputError, match="this --model has none"):
+        run(pretrained=file, model="linear")
+
+
+@pytest.mark.parametrize("augment", [None, pipelines.flip])
+def test_noise_on_floats_of_unknown_range_is_the_same_under_augmentation(augment):
+    noise = np.tile(np.float32([0.5, 0, 0, 8]), (200, 1))
+    samples = Samples(np.zeros((200, 1, 8, 8), np.float32), np.zeros(200, np.int64), None, noise)
+    x, _ = Resident(samples, torch.device("cpu"), torch.float32, augment=augment)[:]
+    assert float(x.std()) == pytest.approx(0.5, abs=0.03)
 
 
 def test_pretrained_weights_from_the_hubs_cache(run, tmp_path, monkeypatch):

@@ -39,6 +39,8 @@ class Pretrained:
         projected = isinstance(model.base, nn.Sequential) and hasattr(model.base, "projection")
         base = model.base.get_submodule("encoder") if projected else model.base
         ours, theirs, state = base.state_dict(), self._read(), {}
+        if not ours:
+            raise InputError("--pretrained fills a backbone, and this --model has none")
         for name, tensor in ours.items():
             counter = tensor if name.endswith("num_batches_tracked") else None
             if (found := theirs.get(name, counter)) is not None:
@@ -50,7 +52,7 @@ class Pretrained:
                 found = found.to(tensor.dtype)
                 state[name] = found.sum(1, keepdim=True) if grey else found
         try:
-            load_checked(base, state, self.path, "")
+            load_checked(base, state | _surplus(base, theirs), self.path, "")
         except InputError as error:
             raise InputError(
                 f"--pretrained does not fit this --model. {error}. The weights of torchvision and "
@@ -73,6 +75,18 @@ class Pretrained:
         for wrapper in _WRAPPERS:
             tensors = {name.removeprefix(wrapper): v for name, v in tensors.items()} | tensors
         return tensors
+
+
+def _surplus(base: nn.Module, theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return what the file has too much of within our layers: ResNet34 holds all of a ResNet18."""
+    ours = base.state_dict()
+    layers = {name.partition(".")[0] for name in ours}
+    removed = tuple(f"{name}." for name, m in base.named_modules() if isinstance(m, nn.Identity))
+    return {
+        name: tensor
+        for name, tensor in theirs.items()
+        if name not in ours and name.partition(".")[0] in layers and not name.startswith(removed)
+    }
 
 
 def _fetch(name: str, say: Callable[[str], None]) -> Path:

@@ -46,6 +46,8 @@ class Resident(Rows):
         self._raw = samples.normalisation is not None and samples.x.dtype.kind != "f"
         # Where it is not known, images to augment are taken to lie in [−1, 1].
         given = samples.normalisation or (HALF if augment else UNIT)
+        # Its noise then has the scale of the inputs themselves, as in the test sets.
+        self._noise_scale = 1.0 if samples.normalisation else given.std[0]
         moments = torch.tensor([given.mean, given.std], dtype=dtype).to(device)
         self._scale, self._mean, self._std = given.scale, *moments[..., None, None]
 
@@ -60,9 +62,8 @@ class Resident(Rows):
             if self._augment:
                 x = self._augment(x)
             if self._noise is not None:
-                x = x + _deviations(self._noise[index], x) * torch.randn(
-                    x.shape, dtype=x.dtype, device=x.device
-                )
+                draw = torch.randn(x.shape, dtype=x.dtype, device=x.device)
+                x = x + self._noise_scale * _deviations(self._noise[index], x) * draw
             x = (x - self._mean) / self._std
         return x, *super().__getitem__(index)
 
