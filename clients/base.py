@@ -59,6 +59,8 @@ class Client(NumPyClient):
     needs_backbone: ClassVar[bool] = False
     #: Whether its reply counts in full even if it had too few samples to take a step.
     weighs_when_idle: ClassVar[bool] = True
+    #: The options of local training that it does not read.
+    ignores: ClassVar[tuple[str, ...]] = ()
     #: Builds a random model from a seed, for `same_initial`. Only fedbench's runtimes supply it.
     build: Callable[[int], Model] | None = None
     options: ClientOptions

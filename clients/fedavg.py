@@ -29,10 +29,15 @@ class FedAvgClient(Client):
         upload["model"] = weights_of(self.shared)
         return upload
 
+    @property
+    def starts_apart(self) -> bool:
+        """Whether this round's training starts from a random model, not from the received one."""
+        return not self.options.same_initial and self.step == 0
+
     def start(self, download: Bundle) -> None:
         """Receive the model to train; in round 0, perhaps take a random one instead."""
         self.receive(download)
-        if not self.options.same_initial and self.step == 0:
+        if self.starts_apart:
             if self.build is None:
                 raise InputError("same_initial=False works only in fedbench's own runtimes")
             own = self.build(derive_seed(self.seed, "initial", 0, self.client_id))

@@ -13,6 +13,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import torch
+from pydantic import field_validator
 from torch import Tensor
 
 from fedbench.clients.adapting import AdaptingClient, AdaptingOptions
@@ -72,6 +73,13 @@ class FedDAClientOptions(AdaptingOptions):
     optimizer: Literal["sgd", "adam", "amsgrad"] = default("optimizer", "adam")
     local_learning_rate: float = option(0.001, "its rate", "-lr", gt=0)
     target_learning_rate: float | None = default("target_learning_rate", 0.0001)
+
+    @field_validator("same_initial")
+    @classmethod
+    def _one_start(cls, same: bool) -> bool:
+        if not same:
+            raise ValueError("this method compares updates of one model, which all must start from")
+        return same
 
     @property
     def moves_dead_taps_unevenly(self) -> bool:

@@ -30,6 +30,10 @@ class FedLogClient(FedAvgClient):
 
     predicts_with = "the client's own backbone and the global head"
     needs_backbone = True
+    ignores = (
+        *("optimizer", "optimizer_state", "momentum", "weight_decay", "same_initial"),
+        *("local_learning_rate", "target_learning_rate", "learning_rate_decay"),
+    )
     options: FedLogOptions
 
     @private

@@ -19,10 +19,10 @@ __all__ = ["SCAFFOLDClient"]
 class SCAFFOLDClientOptions(PlainSGDOptions):
     """Plain SGD, at a rate that Δc_i can be divided by."""
 
-    @field_validator("local_learning_rate")
+    @field_validator("local_learning_rate", "target_learning_rate")
     @classmethod
-    def _positive(cls, rate: float) -> float:
-        if not rate:
+    def _positive(cls, rate: float | None) -> float | None:
+        if rate == 0:
             raise ValueError("must be greater than 0")
         return rate
 
@@ -40,7 +40,8 @@ class SCAFFOLDClient(SteppingClient):
 
     def local_update(self, download: Bundle) -> Bundle:
         """Train with the correction, and send Δc_i."""
-        x, c = (self.beside_parameters(download[group]) for group in ("model", "control"))
+        c = self.beside_parameters(download["control"])
+        x = {y: y.detach().clone() for y in c}  # Not the download, if it `starts_apart`.
         ys, own, optimizer = list(x), list(self.control), self.optimizer("model", self.trainable())
         corrections = torch._foreach_sub(list(c.values()), own)
 

@@ -47,7 +47,7 @@ class FedDWA(AdaptingStrategy):
     def initial_state(self, model: Model) -> Bundle:
         """Keep the initial parameters, which are the personal model of a client not yet heard."""
         state = super().initial_state(model)
-        state["initial"] = {name: state["model"][name] for name in self.trained}
+        state["initial"] = {name: state["model"][name] for name in self.trained_with_ties}
         return state
 
     def download(self, exchange: Exchange, client_id: int) -> Bundle:
@@ -63,7 +63,9 @@ class FedDWA(AdaptingStrategy):
             squares = [squared_distance(own["guidance"], y["model"], self.trained) for y in uploads]
             shares = closeness(np.array(squares), self.options.top_k).tolist()
             mean = average(replies, "model", weights=shares)
-            self.state[f"personal_{reply.client_id}"] = {name: mean[name] for name in self.trained}
+            self.state[f"personal_{reply.client_id}"] = {
+                name: mean[name] for name in own["guidance"]
+            }
             if reply.client_id == self.target:
                 self.state["model"] = {name: array.copy() for name, array in own["model"].items()}
                 pairs = zip(replies, shares, strict=True)

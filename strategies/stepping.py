@@ -16,6 +16,10 @@ class SteppingStrategy(FedAvg):
     def initial_state(self, model: Model) -> Bundle:
         """Also note which arrays are trained, and which are buffers."""
         self.trained = [name for name, p in model.named_parameters() if p.requires_grad]
+        #: The same, under all their names: a state dict repeats a weight that layers share.
+        self.trained_with_ties = [
+            name for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
+        ]
         return super().initial_state(model)
 
     def after_train(self, replies: Sequence[Reply]) -> None:
@@ -29,4 +33,5 @@ class SteppingStrategy(FedAvg):
 
     def moved(self, start: Arrays, end: Arrays, factor: float) -> Arrays:
         """Return start + factor · (end − start) for the trained arrays."""
-        return {n: np.asarray(start[n] + factor * (end[n] - start[n])) for n in self.trained}
+        names = self.trained_with_ties
+        return {n: np.asarray(start[n] + factor * (end[n] - start[n])) for n in names}

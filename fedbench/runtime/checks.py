@@ -1,6 +1,7 @@
-"""Refuse data that a job's method or options cannot use."""
+"""Refuse data that a job's method or options cannot use, and find options that do nothing."""
 
-from fedbench.data.federation import Federation
+from fedbench.data.federation import Federation, Manifest
+from fedbench.data.settings import settings
 from fedbench.errors import InputError, listing
 from fedbench.job import Job
 
@@ -36,3 +37,18 @@ def check_data(job: Job, federation: Federation) -> None:
             "--select validation needs a target with validation samples: prepare it with "
             "--validation_share, or for the controlled shift with a --target_share below 1"
         )
+
+
+def idle_options(job: Job, manifest: Manifest) -> list[str]:
+    """Return a warning for each set of options that are not at their defaults, to no effect."""
+    client, setting = job.client, settings().get(manifest.setting or "")
+    defaults = {name: field.default for name, field in type(client).model_fields.items()}
+    defaults |= setting.defaults_for(job.method.__name__) if setting else {}
+    changed = [name for name, value in client if value != defaults[name]]
+    unread = {job.method.__name__: job.method.client.ignores}
+    if client.optimizer != "sgd":
+        unread[f"--optimizer {client.optimizer}"] = ("momentum",)
+    if manifest.target is None:
+        unread["a federation without a target"] = ("target_batch_size", "target_learning_rate")
+    flags = {who: [f"--{n}" for n in changed if n in names] for who, names in unread.items()}
+    return [f"{who} has no use for {listing(given)}" for who, given in flags.items() if given]

@@ -14,12 +14,13 @@ from fedbench.data.locate import incompleteness, open_dataset
 from fedbench.data.settings import find_setting, settings
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.job import Job, Pairs, all_fields
+from fedbench.messages import TRAIN
 from fedbench.models.architectures import build_model, default_name
 from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
 from fedbench.registry import builtin_methods
-from fedbench.runtime.checks import check_data
+from fedbench.runtime.checks import check_data, idle_options
 from fedbench.runtime.console import Console
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
@@ -62,6 +63,8 @@ class Experiment:
         setting = settings().get(manifest.setting or "")
         model = Job.of(pairs, setting=setting).run.model or default_name(manifest.input_shape)
         # A target's samples are for it alone.
+        if manifest.target is not None and asked.global_test == "pooled":
+            raise InputError("--global_test pooled would hand the target's samples to the sources")
         roles = [("global_test", "local")] * (manifest.target is not None)
         job = Job.of([*pairs, *sizes.items(), ("model", model), *roles], setting=setting)
         check_data(job, federation)
@@ -148,8 +151,18 @@ class Experiment:
         whole = method.shares_backbone and method.state["model"].keys() == model.state_dict().keys()
         if job.run.dissimilarity and not whole:
             raise InputError(f"--dissimilarity needs a global model, and {self.algorithm} has none")
+        phases = [exchange.phase for exchange in method.exchanges]
+        if (
+            job.run.select == "validation"
+            and TRAIN in phases
+            and phases[-1] != method.closing_phase
+        ):
+            raise InputError(
+                f"--select validation has no rounds to choose from: {self.algorithm} builds its "
+                "predictor only after the last one"
+            )
         found = [text for text in (incompleteness(manifest), self._leak_warning) if text]
-        found += method.review(job.client)
+        found += method.review(job.client) + idle_options(job, manifest)
         if (user := job.client.image_option()) and manifest.normalisation is None:
             found.append(
                 f"{user} needs the range of the pixels, which this data does not record: it takes "
@@ -190,6 +203,8 @@ class Experiment:
         """Return the part of config.json on which the results depend."""
         values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
         values["algorithm_class"] = f"{self.job.method.__module__}:{self.job.method.__qualname__}"
+        if self.job.run.select == "validation":  # The best round's predictor is saved on the way.
+            values["save_predictors"] = self.job.run.save_predictors
         values["data_digest"] = self.federation.manifest.digest
         values["pretrained_sha256"] = self.pretrained and self.pretrained.sha256
         return values | ({"backbone_sha256": self.backbone.sha256} if self.backbone else {})
