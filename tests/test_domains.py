@@ -170,6 +170,8 @@ def test_a_round_is_chosen_on_validation_samples_and_never_on_test_samples(
         patch.setattr(journal.Journal, "finish", lambda _: 1 / 0)
         with pytest.raises(fedbench.RunError):
             fedbench.run(**again)
+    with pytest.raises(InputError, match="save_predictors True, not False"):
+        fedbench.run(**again, resume=True, save_predictors=False)
     assert_same_run(fedbench.run(**again, resume=True).path, chosen.path)
 
 
@@ -178,13 +180,13 @@ def test_what_a_method_needs_is_checked_before_it_starts(prepare, run, options):
         run(algorithm="FedDAF")
     with pytest.raises(InputError, match="needs a target with validation samples"):
         run(select="validation")
+    shifted = {"dataset": prepare(*SHIFTED).path, "model": "small-cnn"}
+    with pytest.raises(InputError, match="would hand the target's samples"):
+        run(**shifted, global_test="pooled")
+    with pytest.raises(InputError, match="FedNCM builds its predictor only after"):
+        run(**shifted, algorithm="FedNCM", train_backbone=True, select="validation")
     with pytest.raises(InputError, match="which has 1 of size 64: lower --target_batch_size"):
-        run(
-            algorithm="FedGP",
-            dataset=prepare(*SHIFTED).path,
-            model="small-cnn",
-            target_batch_size=64,
-        )
+        run(**shifted, algorithm="FedGP", target_batch_size=64)
     assert not options["output_root"].exists()
 
 
@@ -241,6 +243,27 @@ def test_one_command_runs_every_target_of_a_known_layout(domains, tmp_path, caps
     capsys.readouterr()
     assert len(adapt(tmp_path, f"{line} --target all --algorithm TargetOnly")[1]) == 5
     assert [row.split()[0] for row in capsys.readouterr().out.splitlines()[-4:]] == [*PACS]
+
+
+def test_every_run_is_checked_before_the_first_starts(domains, tmp_path, capsys):
+    line = "--dataset PACS --img_size 8 --model small-cnn --target_share 0.1 --algorithm all"
+    assert adapt(tmp_path, f"{line} --noise 0.3 --k 1 --learning_rate 0.1") == (2, [])
+    unused, rate, error = capsys.readouterr().err.splitlines()
+    assert unused.endswith("no use for --noise")
+    assert "the target's in TargetOnly" in rate
+    assert "2 or more batches" in error
+
+
+def test_flags_that_the_protocol_does_not_read_are_named(prepare):
+    prepare(*SHIFTED, "--validation_share", 0.1, "--noise_type", "space")
+    assert "no use for --noise_type, --validation_share" in prepare.output.err
+
+
+def test_domains_named_in_any_script_get_folders_of_their_own(tmp_path):
+    draw_folders(tmp_path / "own", [f"{d}/{c}" for d in ("照片", "素描") for c in "ab"], each=4)
+    line = f"--dataset {tmp_path}/own --img_size 8 --model small-cnn --target_share 0.5"
+    status, configs = adapt(tmp_path, f"{line} --target all --algorithm TargetOnly")
+    assert (status, len({config["data_digest"] for config in configs})) == (0, 2)
 
 
 def test_all_seven_see_the_same_real_images(real_data, tmp_path):

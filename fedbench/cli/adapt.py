@@ -1,6 +1,7 @@
 """`fedbench adapt`: FedDAF's command line (Sen, Nair and Mohan, 2025), as federations and runs."""
 
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,11 +16,19 @@ from fedbench.data.recipe import Recipe
 from fedbench.data.sources.known import Request, open_source
 from fedbench.data.sources.pool import Pool, SourceOptions, Warn
 from fedbench.errors import InputError, listing, suggestion
+from fedbench.job import Pairs
 from fedbench.metrics import TARGET_METRICS
-from fedbench.runtime.console import percent
+from fedbench.runtime.console import Console, percent
+from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.launch import launch
 
 METHODS = ("FedDAF", "FedAvg", "FedAvgFT", "FedDWA", "FedGP", "FedDA", "TargetOnly")
+#: The flags that only some of them read.
+_READERS = {
+    **{flag: {"FedDAF"} for flag in ("k", "mu", "source_weights")},
+    **{flag: {"FedGP", "FedDA"} for flag in ("proj_w", "fixed_beta")},
+    "top_k": {"FedDWA"},
+}
 
 
 class _Study(NamedTuple):
@@ -92,17 +101,22 @@ def main(argv: list[str]) -> None:
     )
     methods = _methods(options.algorithm)
     checked = [dialect.check(translate(options, m, None) | ours) for m in methods][0]  # noqa: RUF015
+    federations = _federations(options, checked.output_root, quiet=checked.quiet)
+    for text in _surprises(options, methods, on_domains=federations[0][2] is not None):
+        warn(text)
+    runs: dict[tuple[str, str], Pairs] = {}
+    for (path, target, study), method in product(federations, methods):
+        run = translate(options, method, study)
+        goal = dialect.fingerprint(run | {key: ours.get(key) for key in ("select", "pretrained")})
+        runs[target, method] = [*(run | {"goal": goal} | ours).items(), ("dataset", path)]
+    for pairs in list(runs.values())[1:]:  # Not hours later, when its turn comes.
+        experiment = Experiment.load(pairs, Console(quiet=checked.quiet))
+        experiment.folder.check(experiment.identity(), resume=checked.resume)
+        experiment.review(experiment.model())
     lines = []
-    for path, target, study in _federations(options, checked.output_root, quiet=checked.quiet):
-        for method in methods:
-            run = translate(options, method, study)
-            named = {
-                "goal": dialect.fingerprint(
-                    run | {k: ours.get(k) for k in ("select", "pretrained")}
-                )
-            }
-            metrics = launch([*(run | named | ours).items(), ("dataset", path)]).metrics
-            lines.append((target, method, *(percent(metrics[key], 2) for key in TARGET_METRICS)))
+    for names, pairs in runs.items():
+        metrics = launch(pairs).metrics
+        lines.append((*names, *(percent(metrics[key], 2) for key in TARGET_METRICS)))
     if len(lines) > 1 and not checked.quiet:
         print()
         for target, method, *scores in [("Target", "Method", *TARGET_METRICS.values()), *lines]:
@@ -117,6 +131,22 @@ def _methods(asked: tuple[str, ...]) -> list[str]:
                 f"--algorithm {name} is not one of {listing(METHODS)}.{suggestion(name, METHODS)}"
             )
     return list(dict.fromkeys(method for name in asked for method in known[name.lower()]))
+
+
+def _surprises(options: AdaptOptions, methods: list[str], *, on_domains: bool) -> list[str]:
+    """Return warnings about flags that were given, and do less or more than they seem to."""
+    unread = {"validation_share"} if not on_domains else {"num_users", "dir_alpha", "noise"}
+    unread |= {flag for flag, readers in _READERS.items() if not readers & {*methods}}
+    found = []
+    if given := [f"--{name}" for name in sorted(unread & options.model_fields_set)]:
+        found.append(f"with this data and these methods, there is no use for {listing(given)}")
+    one_rate = options.learning_rate is not None and options.learning_rate_target is None
+    if one_rate and "TargetOnly" in methods and len(methods) > 1:
+        found.append(
+            "--learning_rate is the target's in TargetOnly, and the sources' in the other "
+            "methods: add --learning_rate_target to give all their targets one rate"
+        )
+    return found
 
 
 def _federations(

@@ -29,6 +29,10 @@ def plan_any(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
         return plan(pool, recipe, warn)
     random = np.random.RandomState(recipe.seed)
     shifted = recipe.target.lower() == SHIFT
+    unread = {"global_test", "global_test_share", "local_test_share", "noise_type", "noisy_test"}
+    unread.add("validation_share" if shifted else "min_samples")
+    if given := [f"--{name}" for name in sorted(unread & recipe.model_fields_set)]:
+        warn(f"--target {recipe.target} has no use for {listing(given)}")
     made = _shift(pool, recipe, random) if shifted else _one_out(pool, recipe, random)
     if not len(made.train[-1]) or not len(made.test[-1]):
         lacking = "test" if len(made.train[-1]) else "training"
