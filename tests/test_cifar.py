@@ -16,6 +16,7 @@ from torchvision import datasets
 from fedbench import InputError
 from fedbench.cli.main import main
 from fedbench.data.prepared import PreparedFederation
+from fedbench.data.samples import Samples
 from fedbench.data.sources.cifar import CIFAR
 from tests.support import read_json
 
@@ -97,7 +98,7 @@ def test_each_image_lands_in_one_place_with_its_label(copies, tmp_path):
     def content(*sets):
         return sorted((x.tobytes(), y) for s in sets for x, y in zip(s.x, s.y, strict=True))
 
-    assert content(*parts, federation.global_test()) == content(pool.samples)
+    assert content(*parts, federation.global_test()) == content(Samples(pool.read(slice(None)), pool.y))
     for train, test in zip(parts[::2], parts[1::2], strict=True):
         assert len(train) == int(0.75 * (len(train) + len(test))) >= 30
 
@@ -107,7 +108,7 @@ def test_run_downloads_and_prepares_a_missing_setting_once(mirror, run, tmp_path
     result = run(dataset="Cifar10/dir_a03_20c_gtest10", **asked)
     out, err = capsys.readouterr()
     assert "Downloading http://127.0.0.1" in out
-    assert "made from 2400 images, and the data set has 60000" in err
+    assert "made from 2400 samples, and the data set has 60000" in err
     assert result.path.parts[-3] == "c10d03"
     assert read_json(result.path)["data_partition"].startswith("inferred recipe")
     run(dataset="c10d01", **asked)
