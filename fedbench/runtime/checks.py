@@ -1,9 +1,15 @@
-"""Refuse data that a job's method or options cannot use, and find options that do nothing."""
+"""Hold a job against its data and its model: what must be refused, and what needs a warning."""
+
+import torch
 
 from fedbench.data.federation import Federation, Manifest
 from fedbench.data.settings import settings
 from fedbench.errors import InputError, listing
 from fedbench.job import Job
+from fedbench.messages import TRAIN
+from fedbench.models.model import Model, smallest_batch
+from fedbench.strategies.base import Strategy
+from fedbench.training.batches import cut
 
 
 def check_data(job: Job, federation: Federation) -> None:
@@ -37,6 +43,53 @@ def check_data(job: Job, federation: Federation) -> None:
             "--select validation needs a target with validation samples: prepare it with "
             "--validation_share, or for the controlled shift with a --target_share below 1"
         )
+
+
+def check_method(job: Job, method: Strategy, model: Model) -> None:
+    """Raise an `InputError` if the method cannot use the model, or give what the run asks for."""
+    name = job.method.__name__
+    if method.client.needs_backbone and not any(p.requires_grad for p in model.base.parameters()):
+        raise InputError(f"{name} trains a backbone, and {job.run.model} has none")
+    whole = method.shares_backbone and method.state["model"].keys() == model.state_dict().keys()
+    if job.run.dissimilarity and not whole:
+        raise InputError(f"--dissimilarity needs a global model, and {name} has none")
+    phases = [exchange.phase for exchange in method.exchanges]
+    if job.run.select == "validation" and TRAIN in phases and phases[-1] != method.closing_phase:
+        raise InputError(
+            f"--select validation has no rounds to choose from: {name} builds its predictor only "
+            "after the last one"
+        )
+
+
+def idle_clients(job: Job, manifest: Manifest, model: Model) -> list[str]:
+    """Return a warning if any client is too small for a step. A method may refuse such a target."""
+    sizes = [sum(counts) for counts in manifest.train_counts]
+    least = [job.client.fewest_samples(model)] * len(sizes)
+    if (target := manifest.target) is not None:
+        own = job.client.of_target()
+        if own.batch_size < smallest_batch(model):
+            raise InputError("--target_batch_size 1: BatchNorm cannot train on one sample")
+        batches = cut(torch.arange(sizes[target]), own.batch_size, own.shortest_batch(model))
+        own.check_target(len(batches))
+        least[target] = own.fewest_samples(model)
+    if not (idle := [k for k, size in enumerate(sizes) if size < least[k]]):
+        return []
+    counted = job.method.client.weighs_when_idle
+    fate = "leave the model unchanged, at their full weight" if counted else "are left out"
+    return [
+        f"{len(idle)} clients have fewer than {least[idle[0]]} training samples, so they take no "
+        f"step and {fate}: {listing(idle, 50)}"
+    ]
+
+
+def unknown_range(job: Job, manifest: Manifest) -> list[str]:
+    """Return a warning if something works on pixels whose range the data does not record."""
+    if not (user := job.client.image_option()) or manifest.normalisation is not None:
+        return []
+    return [
+        f"{user} needs the range of the pixels, which this data does not record: it takes "
+        "[−1, 1]. For the reference's files, name their setting as --dataset."
+    ]
 
 
 def idle_options(job: Job, manifest: Manifest) -> list[str]:

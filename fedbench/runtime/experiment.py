@@ -12,15 +12,20 @@ import fedbench
 from fedbench.data.federation import Federation
 from fedbench.data.locate import incompleteness, open_dataset
 from fedbench.data.settings import find_setting, settings
-from fedbench.errors import InputError, listing, suggestion
+from fedbench.errors import InputError, suggestion
 from fedbench.job import Job, Pairs, all_fields
-from fedbench.messages import TRAIN
 from fedbench.models.architectures import build_model, default_name
 from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
 from fedbench.registry import builtin_methods
-from fedbench.runtime.checks import check_data, idle_options
+from fedbench.runtime.checks import (
+    check_data,
+    check_method,
+    idle_clients,
+    idle_options,
+    unknown_range,
+)
 from fedbench.runtime.console import Console
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
@@ -28,7 +33,6 @@ from fedbench.storage.pretrained import Pretrained
 from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.strategies.head import HeadOptions
-from fedbench.training.batches import cut
 
 #: Options that change no result, so a resumed run may give them anew. Data and backbones are
 #: known by their digests, not by their paths; the device, once the workers have named theirs.
@@ -68,9 +72,8 @@ class Experiment:
         roles = [("global_test", "local")] * (manifest.target is not None)
         job = Job.of([*pairs, *sizes.items(), ("model", model), *roles], setting=setting)
         check_data(job, federation)
-        pretrained = (
-            Pretrained.open(source, console.say) if (source := job.run.pretrained) else None
-        )
+        source = job.run.pretrained
+        pretrained = Pretrained.open(source, console.say) if source else None
         return cls(job, name, federation, pretrained)._with_backbone()
 
     def _with_backbone(self) -> "Experiment":
@@ -144,50 +147,14 @@ class Experiment:
     def review(self, model: Model) -> list[str]:
         """Refuse a model that the method cannot use. Return what a user should know of the run."""
         manifest, job = self.federation.manifest, self.job
-        client, fewest = job.method.client, job.client.fewest_samples(model)
-        if client.needs_backbone and not any(p.requires_grad for p in model.base.parameters()):
-            raise InputError(f"{self.algorithm} trains a backbone, and {job.run.model} has none")
         method = self.strategy(model).strategy
-        whole = method.shares_backbone and method.state["model"].keys() == model.state_dict().keys()
-        if job.run.dissimilarity and not whole:
-            raise InputError(f"--dissimilarity needs a global model, and {self.algorithm} has none")
-        phases = [exchange.phase for exchange in method.exchanges]
-        if (
-            job.run.select == "validation"
-            and TRAIN in phases
-            and phases[-1] != method.closing_phase
-        ):
-            raise InputError(
-                f"--select validation has no rounds to choose from: {self.algorithm} builds its "
-                "predictor only after the last one"
-            )
+        check_method(job, method, model)
         found = [text for text in (incompleteness(manifest), self._leak_warning) if text]
-        found += method.review(job.client) + idle_options(job, manifest)
-        if (user := job.client.image_option()) and manifest.normalisation is None:
-            found.append(
-                f"{user} needs the range of the pixels, which this data does not record: it takes "
-                "[−1, 1]. For the reference's files, name their setting as --dataset."
-            )
-        sizes = [sum(counts) for counts in manifest.train_counts]
-        least = [fewest] * len(sizes)
-        if (target := manifest.target) is not None:
-            own = job.client.of_target()
-            own.check_target(
-                len(cut(torch.arange(sizes[target]), own.batch_size, own.shortest_batch(model)))
-            )
-            least[target] = own.fewest_samples(model)
-        idle = [k for k, size in enumerate(sizes) if size < least[k]]
-        if idle and not self.backbone and not client.pools_data:
-            fate = (
-                "leave the model unchanged, at their full weight"
-                if client.weighs_when_idle
-                else "are left out"
-            )
-            found.append(
-                f"{len(idle)} clients have fewer than {least[idle[0]]} training samples, so they "
-                f"take no step and {fate}: {listing(idle, 50)}"
-            )
-        return found
+        found += (
+            method.review(job.client) + idle_options(job, manifest) + unknown_range(job, manifest)
+        )
+        idle = idle_clients(job, manifest, model)
+        return found if self.backbone or job.method.client.pools_data else found + idle
 
     @property
     def _leak_warning(self) -> str | None:

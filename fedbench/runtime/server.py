@@ -32,6 +32,9 @@ from fedbench.strategies.replies import Reply
 
 #: Predictors or gradients under way. Each may hold a whole backbone.
 _AT_ONCE = 20
+#: What a predictor must know besides its weights.
+_OF_THE_RUN = ("predictor", "fast_path", "threads", "target", "num_clients")
+_OF_THE_DATA = {"class_names", "input_shape", "normalisation", "columns"}
 
 
 class RunServer(Server):
@@ -96,11 +99,8 @@ class RunServer(Server):
         return config
 
     def _run(self, journal: Journal, config: dict[str, Any], timeout: float | None) -> History:
-        history, done, num_rounds = (
-            History(),
-            journal.progress.rounds_done,
-            self.strategy.num_rounds,
-        )
+        history, done = History(), journal.progress.rounds_done
+        num_rounds = self.strategy.num_rounds
         audience = self._method.num_clients if self._method.target is None else None
         traffic = Traffic(self._model, audience, journal.progress)
         if done:
@@ -157,10 +157,9 @@ class RunServer(Server):
         self, exchange: Exchange, server_round: int, timeout: float | None
     ) -> Iterator[Reply]:
         arrays, orders = Bundle({Key.PHASE: GRADIENT}, model=self._method.state["model"]).pack()
-        ins, nodes = FitIns(ArrayParameters.of(arrays), orders), self._method.roster.nodes
-        return self._one_by_one(
-            [(node, ins) for node in nodes.values()], exchange, server_round, timeout
-        )
+        ins = FitIns(ArrayParameters.of(arrays), orders)
+        calls = [(node, ins) for node in self._method.roster.nodes.values()]
+        return self._one_by_one(calls, exchange, server_round, timeout)
 
     def _one_by_one(
         self,
@@ -196,20 +195,10 @@ class RunServer(Server):
         asked = [(node, FitIns(download, orders)) for node, download, orders in calls]
         for reply in self._one_by_one(asked, exchange, server_round, timeout):
             writer.add(reply.upload, method.download(exchange, reply.client_id))
-        manifest = self._experiment.federation.manifest
-        writer.write(
-            path,
-            **{
-                key: config[key]
-                for key in (*FACTS, "predictor", "fast_path", "threads", "target", "num_clients")
-            },
-            **manifest.model_dump(
-                include={"class_names", "input_shape", "normalisation", "columns"}
-            ),
-            architecture=self._experiment.job.run.model_dump(
-                include=set(ModelOptions.model_fields)
-            ),
-        )
+        facts = {key: config[key] for key in (*FACTS, *_OF_THE_RUN)}
+        facts |= self._experiment.federation.manifest.model_dump(include=_OF_THE_DATA)
+        architecture = options.model_dump(include=set(ModelOptions.model_fields))
+        writer.write(path, **facts, architecture=architecture)
 
     def _ask(
         self,
