@@ -190,3 +190,18 @@ def test_an_npz_folders_sizes_are_whole_numbers_in_any_letter_case(tmp_path):
     file.write_text('{"target": 0.5}')
     with pytest.raises(InputError, match="not a whole number"):
         read(file)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("t.csv", 'a,b,"c\n1,2,3"\n', "Its widest is: a, b, c 1,2,3$"),
+        ("t.json", '{"user_data": {"a": {"x": [[1e39]], "y": [0]}}}', "finite numbers"),
+        ("t.json", '{"user_data": {"a": {"x": [[]], "y": [0]}}}', "finite numbers"),
+    ],
+)
+def test_a_refusal_is_one_line_with_no_warning(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        prepared(tmp_path / name)

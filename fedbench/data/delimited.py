@@ -52,7 +52,7 @@ def read_sheet(
     headers = {separator: header for separator, header in found.items() if header}
     if not headers:
         seen = (row.cells for separator in _SEPARATORS for row in _top(path, top, separator))
-        widest = max(seen, key=len, default=[])
+        widest = [" ".join(cell[:60].split()) for cell in max(seen, key=len, default=[])]
         raise InputError(f"{path} has no row {wanted}. Its widest is: {listing(widest, 40)}")
     separator = max(headers, key=lambda s: len(headers[s].cells))
     header, rows, titles = headers[separator], [], []

@@ -53,7 +53,7 @@ class Scheme:
     @classmethod
     def parse(cls, text: str) -> "Scheme":
         """Check the form of `text`."""
-        given, colon, rest = text.strip().partition(":")
+        given, colon, rest = (text := text.strip()).partition(":")
         if (name := given.lower()) not in FORMS:
             raise InputError(f"--partition {text} is not one of {USAGE}.{suggestion(name, FORMS)}")
         usage, pattern = FORMS[name]

@@ -31,7 +31,8 @@ def read_leaf(files: list[Path]) -> Pool:
         text = read_text(file, LARGEST_JSON)[0]
         try:
             for user, own in json.loads(text, object_pairs_hook=each_once)["user_data"].items():
-                x, y = np.array(own["x"], dtype=np.float32), np.array(own["y"], dtype=np.float64)
+                with np.errstate(over="ignore"):
+                    x, y = np.array(own["x"], np.float32), np.array(own["y"], np.float64)
                 if not len(x) and not y.size:
                     continue
                 if x.ndim != 2 or not x.size or y.shape != (len(x),) or not np.isfinite(x).all():
