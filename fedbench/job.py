@@ -66,7 +66,8 @@ def all_fields(method: type[Strategy]) -> dict[str, FieldInfo]:
 def method_of(pairs: Pairs) -> type[Strategy]:
     """Return the method that these options ask for."""
     spellings = _spellings(RunOptions.model_fields)
-    names = [value for key, value in pairs if spellings.get(_plain(key)) == "algorithm" and value]
+    names = [value for key, value in pairs if spellings.get(_plain(key)) == "algorithm"]
+    names = [name for name in names if name is not None]
     return find_method(str(names[-1]) if names else RunOptions().algorithm)
 
 

@@ -98,7 +98,9 @@ def test_each_image_lands_in_one_place_with_its_label(copies, tmp_path):
     def content(*sets):
         return sorted((x.tobytes(), y) for s in sets for x, y in zip(s.x, s.y, strict=True))
 
-    assert content(*parts, federation.global_test()) == content(Samples(pool.read(slice(None)), pool.y))
+    assert content(*parts, federation.global_test()) == content(
+        Samples(pool.read(slice(None)), pool.y)
+    )
     for train, test in zip(parts[::2], parts[1::2], strict=True):
         assert len(train) == int(0.75 * (len(train) + len(test))) >= 30
 

@@ -81,6 +81,7 @@ def test_another_methods_flag_gets_a_warning(run, capsys):
     ("line", "cause"),
     [
         ("--algorithm FedRODD", "Did you mean FedROD?"),
+        ("--algorithm=", "--algorithm  is not one of"),
         ("--algorithm no.such:Method", "No module named 'no'"),
         ("--algorithm os:getcwd", "not a subclass of a fedbench strategy"),
         ("--algorithm GHLDA", "needs exactly one of --backbone_ckpt"),

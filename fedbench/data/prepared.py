@@ -183,9 +183,7 @@ def write_federation(
         federation.manifest.digest != manifest.digest
         or federation.manifest.class_names != manifest.class_names
     ):
-        raise InputError(
-            f"{path} holds a different federation. Delete it, or choose another --out."
-        )
+        raise InputError(f"{path} holds a different federation. Delete it, or write elsewhere.")
     return federation
 
 
