@@ -37,6 +37,7 @@ class Parser(argparse.ArgumentParser):
             if flag not in known:
                 names = (name[2:] for name in known if re.fullmatch(r"--\w+", name))
                 hint = suggestion(flag.lstrip("-"), names, prefix="--")
+                hint = f" Did you mean {flag[1:]}?" if flag[1:] in known else hint
                 raise InputError(f"there is no flag {flag}.{hint}")
         return self.parse_intermixed_args(tokens, argparse.Namespace(pairs=[]))
 

@@ -90,6 +90,7 @@ def test_another_methods_flag_gets_a_warning(run, capsys):
         ("--algorithm GHLDA --train_backbone --ghlda_lda_shrink 2", "less than or equal to 1"),
         ("--train_backbone", "FedAvg trains its own model"),
         ("--local_epoch 2", "no flag --local_epoch. Did you mean --local_epochs?"),
+        ("--lr 0.1", "no flag --lr. Did you mean -lr?"),
         ("-mx 0.1", "no flag -mx"),
         ("--seed", "expected one argument"),
         ("--seed -1", "--seed '-1': must be greater than or equal to 0"),
