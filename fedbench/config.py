@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_origin, get_type_hints
 
@@ -82,6 +83,7 @@ class Options(BaseModel):
         return value
 
 
+@cache
 def options_class(owner: type) -> type[Options]:
     """Return the class that a strategy or client names in its `options` annotation."""
     declared: type[Options] = get_type_hints(owner)["options"]

@@ -38,7 +38,13 @@ def backbone_of(path):
     return {name: tensor for name, tensor in weights(path).items() if name.startswith("base.")}
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        pytest.param(name, marks=() if name in ("FedGRC", "FedETF", "Local") else pytest.mark.slow)
+        for name in TRAINERS
+    ],
+)
 def test_every_head_fits_on_every_shared_backbone(run, small, trainer):
     small["dataset"] = with_roles(trainer, small["dataset"])
     trained = run(algorithm=trainer, **small, **brief(trainer))

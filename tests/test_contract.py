@@ -163,7 +163,7 @@ def test_its_saved_predictors_give_its_final_counts(method, baseline):
 
 
 @every_method
-@pytest.mark.parametrize("eval_gap", [1, 99])
+@pytest.mark.parametrize("eval_gap", [1, pytest.param(99, marks=pytest.mark.slow)])
 def test_evaluating_changes_nothing(method, eval_gap, options_of, baseline, tmp_path):
     result = fedbench.run(**options_of(method, tmp_path, eval_gap=eval_gap))
     assert_same_run(result.path, baseline(method), same_schedule=False)

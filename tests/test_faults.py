@@ -48,7 +48,9 @@ def assert_stopped_and_resumable(options, status):
     [
         ("raise", "inline", "KeyError: 'a bug in the plug-in'\nTraceback"),
         ("raise", "ray", "KeyError: 'a bug in the plug-in'\nTraceback"),
-        ("raise", "flower", "KeyError: 'a bug in the plug-in'\nTraceback"),
+        pytest.param(
+            "raise", "flower", "KeyError: 'a bug in the plug-in'\nTraceback", marks=pytest.mark.slow
+        ),
         ("nan", "inline", "its model[head.bias] is not finite"),
         ("disk", "inline", "[Errno 28] No space left on device"),
         ("memory", "inline", "out of memory; lower --workers"),
@@ -106,6 +108,7 @@ def test_a_dead_worker_is_replaced_and_its_client_retried_twice(faulty, tmp_path
     assert_same_run(survived.path, fedbench.run(**options, goal="unbroken").path)
 
 
+@pytest.mark.slow
 def test_a_third_death_stops_the_run(faulty):
     options = faulty("die", times=4, runtime="ray")
     with pytest.raises(RunError, match="round 2, client 3: its worker died 3 times"):
@@ -127,7 +130,7 @@ def test_a_dead_worker_under_flower_stops_the_run(faulty):
     [
         ("inline", signal.SIGINT),
         ("ray", signal.SIGTERM),
-        ("flower", signal.SIGINT),
+        pytest.param("flower", signal.SIGINT, marks=pytest.mark.slow),
         pytest.param("ray", signal.SIGINT, marks=pytest.mark.slow),
         pytest.param("flower", signal.SIGTERM, marks=pytest.mark.slow),
     ],

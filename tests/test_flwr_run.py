@@ -51,6 +51,7 @@ def test_a_node_count_that_does_not_match_the_data_is_refused(flwr, options, nod
     assert not options["output_root"].exists()
 
 
+@pytest.mark.slow
 def test_135_supernodes_of_which_10_train_on_a_quarter_of_a_gpu_each(flwr, run, options, tmp_path):
     (log := tmp_path / "log").mkdir()
     more = {"algorithm": "tests.plugins:Faulty", "model": "small-cnn", "join_ratio": 0.075}

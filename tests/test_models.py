@@ -63,7 +63,10 @@ def test_the_published_parameter_counts(name, shape, classes, count):
     assert sum(p.numel() for p in build_model(name, shape, classes, 0).parameters()) == count
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.slow) if "50" in n or n == "VGG16" else n for n in NAMES],
+)
 def test_each_model_is_sized_from_the_data_and_its_fast_form_is_equal(name):
     shape = (2, 17, 20)
     options = ModelOptions(model=name, use_projection_head=name == "ResNet9", out_dim=6)

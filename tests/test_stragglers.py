@@ -59,7 +59,7 @@ def test_both_policies_have_the_same_stragglers_and_the_same_decay(run, tmp_path
         assert note["rate"] == partial[step, k]["rate"] == 0.05 * 0.5**sampled_before
 
 
-@pytest.mark.parametrize("policy", ["drop", "partial"])
+@pytest.mark.parametrize("policy", ["drop", pytest.param("partial", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("algorithm", [a for a in builtin_methods() if "backbone" not in brief(a)])
 def test_every_method_takes_stragglers(run, tmp_path, algorithm, policy):
     options = {
