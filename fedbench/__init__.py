@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedbench.data.samples import ClientData, Samples
     from fedbench.errors import InputError, RunError
     from fedbench.models.model import Model
+    from fedbench.reporting.frame import load_results
     from fedbench.runtime.launch import RunResult, run
     from fedbench.serving.predictor import FedGRCPredictor, Predictor
 
@@ -27,6 +28,7 @@ __all__ = [
     "RunResult",
     "Samples",
     "get_partition_dict",
+    "load_results",
     "run",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "Model": "models.model",
     "RunResult": "runtime.launch",
     "get_partition_dict": "cli.niid_data",
+    "load_results": "reporting.frame",
     "run": "runtime.launch",
     "Predictor": "serving.predictor",
     "FedGRCPredictor": "serving.predictor",

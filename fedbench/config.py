@@ -22,9 +22,21 @@ from fedbench.errors import InputError, suggestion
 from fedbench.files import expand
 
 
-def option(default: Any, description: str, *aliases: str, **limits: Any) -> Any:
-    """Declare an option: its default, its help, its other flags and its range (`ge=`, `lt=`)."""
+def option(
+    default: Any,
+    description: str,
+    *aliases: str,
+    search: tuple[float, float] | list[Any] | None = None,
+    **limits: Any,
+) -> Any:
+    """Declare an option: its default, its help, its other flags and its range (`ge=`, `lt=`).
+
+    `search` is what `fedbench tune` tries: a list of values, or (lowest, highest), which is taken
+    on a logarithmic scale if it is positive and spans a factor of 10 or more.
+    """
     extra: dict[str, Any] = {"aliases": list(aliases)}
+    if search:
+        extra["search"] = {"choices" if isinstance(search, list) else "range": list(search)}
     return Field(default, description=description, json_schema_extra=extra, **limits)
 
 
@@ -32,6 +44,13 @@ def aliases_of(field: FieldInfo) -> list[str]:
     """Return the other flags of an option, dashes included."""
     extra: Any = field.json_schema_extra
     return list(extra.get("aliases", [])) if isinstance(extra, dict) else []
+
+
+def search_of(field: FieldInfo) -> tuple[float, float] | list[Any] | None:
+    """Return the `search` that an option was declared with."""
+    extra: Any = field.json_schema_extra
+    search = extra.get("search", {}) if isinstance(extra, dict) else {}
+    return tuple(search["range"]) if "range" in search else search.get("choices")
 
 
 class Options(BaseModel):
@@ -128,7 +147,7 @@ class RunOptions(ModelOptions):
         "digits", "a setting, the reference's name for one, or a federation's folder", "-data"
     )
     preset: str | None = option(
-        None, "`published`, `equal-epochs` or `synthetic`: defaults for this method"
+        None, "defaults for this method: `published`, `equal-epochs`, `synthetic`, or a file"
     )
     pretrained: _Text | None = option(
         None, "the backbone's first weights: a state dict's file, or hf:OWNER/NAME"
@@ -144,6 +163,9 @@ class RunOptions(ModelOptions):
     )
     select: Literal["last", "validation"] = option(
         "last", "report the last round, or the one that is best on the target's validation samples"
+    )
+    holdout: float = option(
+        0.0, "score on this share of each client's training samples, not on test data", ge=0, lt=1
     )
     dissimilarity: bool = option(False, "record how much the clients' gradients differ")
     backbone_ckpt: AbsolutePath | None = option(None, "a *_terminal.pt file to fit a head on")
@@ -161,10 +183,18 @@ class RunOptions(ModelOptions):
         None, "GPUs to use among the visible ones, as 0 or 0,1", "-did", pattern=r"^\d+(,\d+)*$"
     )
     runtime: Literal["ray", "inline", "flower"] = option("ray", "what carries the messages")
+    ray_address: str | None = option(None, "HOST:PORT of a Ray cluster to run on, or `auto`")
+    min_replies: int | None = option(
+        None, "in a deployment, go on without absent nodes while this many answer", ge=1
+    )
+    node_timeout: float = option(
+        600.0, "in a deployment, the seconds to wait for a node that is away", gt=0
+    )
     workers: int | None = option(
         None, "clients that compute at once; by default as many as the allocation holds", ge=1
     )
     threads: int = option(1, "threads of each worker; changes the rounding", ge=1, le=1024)
     fast_path: bool = option(True, "rewrite the model into an equal, faster form")
     resume: bool = option(False, "continue the run if it is unfinished")
+    track: Literal["none", "tensorboard", "wandb"] = option("none", "also log each evaluation there")
     quiet: bool = option(False, "print warnings only")

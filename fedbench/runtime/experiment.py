@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 import fedbench
 from fedbench.data.federation import Federation
+from fedbench.data.holdout import HoldoutFederation
 from fedbench.data.locate import incompleteness, open_dataset
 from fedbench.data.settings import find_setting, settings
 from fedbench.errors import InputError, suggestion
@@ -39,7 +40,8 @@ from fedbench.strategies.head import HeadOptions
 _INCIDENTAL = {
     *("runtime", "workers", "resume", "quiet", "ckpt_every", "device", "device_id"),
     *("algorithm", "dataset", "data_root", "output_root", "backbone_ckpt", "backbone"),
-    *("preset", "save_predictors", "pretrained"),
+    *("preset", "save_predictors", "pretrained", "ray_address", "track"),
+    *("min_replies", "node_timeout"),
 }
 
 
@@ -58,6 +60,8 @@ class Experiment:
         """Check the options, open or prepare the data, and fill in the setting's defaults."""
         asked = Job.of(pairs, console.warn).run
         name, federation = open_dataset(asked.dataset, asked.data_root, console.say)
+        if asked.holdout:
+            federation = HoldoutFederation.of(federation, asked.holdout)
         manifest = federation.manifest
         sizes = {key: getattr(manifest, key) for key in ("num_classes", "num_clients", "img_size")}
         for key, found in sizes.items():

@@ -1,0 +1,60 @@
+"""A federation whose test sets are cut from another's training sets, for choosing options."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedbench.data.federation import Digest, Federation, Split
+from fedbench.data.samples import Samples
+from fedbench.errors import InputError
+from fedbench.randomness import derive_seed
+
+
+@dataclass(frozen=True)
+class HoldoutFederation(Federation):
+    """It never reads a test sample. Its global test set is all clients' held-out samples.
+
+    Each client holds out the same share of each of its classes, and keeps at least one sample of
+    each, so its unseen classes stay the same. The cut does not depend on a run's seed.
+    """
+
+    whole: Federation
+
+    @classmethod
+    def of(cls, whole: Federation, share: float) -> "HoldoutFederation":
+        """Hold out `share` of every client's training samples."""
+        counts = np.array(whole.manifest.train_counts)
+        held = np.minimum(np.floor(counts * share + 0.5).astype(int), np.maximum(counts - 1, 0))
+        target = whole.manifest.target
+        if not (held if target is None else held[target]).any():
+            whose = "the clients'" if target is None else "the target's"
+            raise InputError(f"--holdout {share} holds out none of {whose} training samples")
+        # Another digest keeps these runs apart from those on test data, and so their backbones.
+        digest = Digest()
+        digest.add(whole.manifest.digest, f"holdout {share}")
+        changes = {
+            "digest": str(digest),
+            "train_counts": (counts - held).tolist(),
+            "test_counts": held.tolist(),
+            "global_counts": held.sum(0).tolist(),
+        }
+        return cls(whole.path, whole.manifest.model_copy(update=changes), whole)
+
+    def shard(self, client_id: int, split: Split) -> Samples:
+        """Return what a client keeps for training, or what it holds out."""
+        samples = self.whole.shard(client_id, "train")
+        order = np.random.default_rng(derive_seed(0, "holdout", 0, client_id)).permutation(
+            len(samples)
+        )
+        held = np.zeros(len(samples), bool)
+        for label, count in enumerate(self.manifest.test_counts[client_id]):
+            held[order[samples.y[order] == label][:count]] = True
+        return samples.take(~held) if split == "train" else replace(samples.take(held), noise=None)
+
+    def global_test(self) -> Samples:
+        """Return all clients' held-out samples."""
+        return self.pooled("test")
+
+    def validation(self) -> Samples | None:
+        """Return the target's own validation samples, if it has any."""
+        return self.whole.validation()
