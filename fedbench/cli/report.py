@@ -1,0 +1,73 @@
+"""`fedbench report DIR`."""
+
+import os
+from typing import Any
+
+from pydantic import field_validator
+
+from fedbench.arguments import Parser
+from fedbench.config import AbsolutePath, Names, Options, option
+from fedbench.errors import InputError
+from fedbench.files import expand
+from fedbench.reporting import markup, sheets
+from fedbench.reporting.analysis import DEFAULT_BASELINE, analyse
+from fedbench.reporting.folder import replace_report
+from fedbench.reporting.grouping import gather
+from fedbench.reporting.options import printable
+from fedbench.reporting.report import remarks, report_files
+from fedbench.reporting.runs import REPORT_FOLDER
+
+
+class ReportOptions(Options):
+    """What is compared and drawn, and where it goes."""
+
+    baseline: str | None = option(
+        None, f"the row that the others are compared with; by default {DEFAULT_BASELINE}"
+    )
+    metric: Names = option(
+        (), "what is compared and drawn, as Global,F@25; by default Local and Unseen, or Accuracy"
+    )
+    target_accuracy: float = option(
+        60.0, "count the rounds until the first metric reaches this percentage", gt=1, le=100
+    )
+    pool_partitions: bool = option(
+        False, "average over federations that differ only in their seed, which is their runs' seed"
+    )
+    figures: bool = option(True, "draw the figures")
+    out: AbsolutePath | None = option(None, f"where it goes; by default DIR/{REPORT_FOLDER}")
+
+    @field_validator("target_accuracy", mode="before")
+    @classmethod
+    def _percentage(cls, value: Any) -> Any:
+        value = value.strip().removesuffix("%") if isinstance(value, str) else value
+        if str(value).startswith(("0.", ".")):
+            raise ValueError("must be a percentage, such as 60")
+        return value
+
+
+def main(argv: list[str]) -> None:
+    """Write the report, and print its tables."""
+    parser = Parser("fedbench report", "Make tables and figures of a folder of runs.")
+    parser.add_argument("folder", metavar="DIR", help="holds run folders, at any depth")
+    parser.add_options(ReportOptions.model_fields)
+    parsed = parser.read(argv)
+    options = ReportOptions.parse(dict(parsed.pairs))
+    root = expand(parsed.folder).absolute()
+    out = options.out or root / REPORT_FOLDER
+    nearest = next(path for path in (out, *out.parents) if os.path.lexists(path))
+    results = gather(root, pool_partitions=options.pool_partitions)
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"{nearest} is not a writable folder. Choose another with --out.")
+    target = options.target_accuracy / 100
+    analyses = analyse(results.tables, options.metric, options.baseline, target)
+    said = remarks(results, analyses)
+    title = printable(root.resolve().name)
+    replace_report(out, report_files(title, analyses, said, figures=options.figures))
+    for analysis in analyses:
+        markup.print_sheet(sheets.results(analysis.table))
+        if options.baseline and (sheet := sheets.comparisons(analysis)):
+            markup.print_sheet(sheet)
+        if "target_accuracy" in options.model_fields_set and (sheet := sheets.training(analysis)):
+            markup.print_sheet(sheet)
+    markup.print_lines(said)
+    markup.print_lines([printable(f"The report is {out / 'index.html'}")])

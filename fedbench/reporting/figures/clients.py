@@ -1,0 +1,154 @@
+"""The last evaluation, client by client: the spread of their accuracies, and the map of classes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from fedbench.metrics import Counts, Ratios, client_scores, rare_classes
+from fedbench.reporting.analysis import Analysis
+from fedbench.reporting.figures.scatter import leaders
+from fedbench.reporting.figures.style import BLUE, GREY, WIDTH, Drawing, canvas, lay_out, tag
+from fedbench.reporting.grouping import Row, Table
+from fedbench.reporting.statistics import Summary
+
+_MOST_MAPS, _MOST_BOXES = 6, 100
+#: Beyond so many cells along a side, a mark would be smaller than a pixel.
+_LONGEST_SIDE = 400
+_NO_SAMPLES = "#bbbbbb"
+
+
+def spread(analysis: Analysis) -> Drawing | None:
+    """Draw a box of the clients' accuracies for each row."""
+    table = analysis.table
+    if not (rows := _with_counts(table)[:_MOST_BOXES]):
+        return None
+    k = table.first.conditions["rare_class_k"]
+    scores = [[client_scores(counts, k) for counts in _counts(row)] for row in rows]
+    panels = {
+        name: [100 * np.concatenate([seed[name] for seed in own]) for own in scores]
+        for name in ("local", "unseen", "rare")
+    }
+    if not (panels := {name: v for name, v in panels.items() if np.isfinite(np.hstack(v)).any()}):
+        return None
+    figure = canvas(0.17 * len(rows) + 0.8)
+    grid = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (name, values) in zip(grid, panels.items(), strict=True):
+        _boxes(axes, values)
+        axes.set(xlim=(-3, 103), ylim=(len(rows) - 0.4, -0.6), xticks=range(0, 101, 25), yticks=[])
+        axes.set_xlabel(f"A client's {name} accuracy (%)")
+        axes.spines["left"].set_visible(False)
+    grid[0].set_yticks(range(len(rows)), [tag(row, table.rows) for row in rows])
+    grid[0].tick_params(axis="y", length=0)
+    grid[0].grid(False, axis="y")
+    caption = (
+        f"{table.title}. Over all clients of all seeds: a line spans the lowest to the highest, a "
+        "box the middle half, and a dot is the median. Clients without such samples are left out."
+    )
+    return lay_out(figure, "clients", "The spread over clients", caption, rows)
+
+
+def _boxes(axes: Axes, values: list[Ratios]) -> None:
+    places = [index for index, own in enumerate(values) if np.isfinite(own).any()]
+    marks = np.array([np.nanpercentile(values[index], (0, 25, 50, 75, 100)) for index in places]).T
+    axes.hlines(range(1, len(values), 2), -3, 103, color="#f3f3f3", linewidth=12, zorder=0)
+    axes.hlines(places, marks[0], marks[4], color=GREY, linewidth=0.7)
+    axes.hlines(places, marks[1], marks[3], color=BLUE, linewidth=6)
+    axes.plot(marks[2], places, "o", mfc="white", mec="black", mew=0.6, ms=3.8)
+
+
+def class_maps(analysis: Analysis) -> Drawing | None:
+    """Draw each client's accuracy on each class of the global test set."""
+    table = analysis.table
+    if not (every := _with_counts(table)):
+        return None
+    rows = _chosen(analysis, every)
+    clients, classes = _counts(rows[0])[0].train.shape
+    if max(clients, classes) > _LONGEST_SIDE:
+        return None
+    # The longer side runs across the page.
+    long, short = max(clients, classes), min(clients, classes)
+    across = min(len(rows), 3 if long <= 12 else 2 if long <= 40 else 1)
+    down = math.ceil(len(rows) / across)
+    cell = min((WIDTH - 1.2) / across / long, 0.3)
+    tall = min(max(cell, 0.07), 2.6 / short)
+    width = min(WIDTH, max(4.5, across * (cell * long + 0.4) + 1))
+    figure = canvas(down * (short * tall + 0.4) + 0.5, width)
+    names = ("Client", "Class") if clients > classes else ("Class", "Client")
+    for index, row in enumerate(rows):
+        axes = figure.add_subplot(down, across, index + 1)
+        _map(axes, row, table, 72 * min(cell, tall))
+        axes.set_title(tag(row, table.rows, 30 if across == 3 else 45))
+        axes.set_xlabel(names[0] * (index + across >= len(rows)))
+        axes.set_ylabel(names[1] * (index % across == 0))
+    scale = figure.axes[0].images[0]
+    figure.colorbar(scale, ax=figure.axes, label="Accuracy (%)", aspect=40, pad=0.02, fraction=0.03)
+    keys: list[Line2D | Patch] = [
+        Line2D([], [], label=f"{kind} class", **_mark(kind, 9)) for kind in ("Unseen", "Rare")
+    ]
+    if any((counts.global_total == 0).any() for row in rows for counts in _counts(row)):
+        keys.append(Patch(color=_NO_SAMPLES, label="No test samples"))
+    figure.legend(handles=keys, loc="outside upper center", ncols=3, handlelength=1)
+    over = "of each row's first seed" if table.pooled else "as the mean over the seeds"
+    caption = f"{table.title}. Each client's accuracy on each class of the global test set, {over}."
+    if len(rows) < len(every):
+        caption += f" Of {len(every)} rows: any baseline, the Pareto front, then the best others."
+    return lay_out(figure, "classes", "Clients × classes", caption, rows)
+
+
+def _map(axes: Axes, row: Row, table: Table, cell: float) -> None:
+    first, *others = _counts(row)
+    seeds = [first, *(c for c in others if not table.pooled and c.train.shape == first.train.shape)]
+    with np.errstate(invalid="ignore"):
+        accuracy = 100 * np.mean([c.global_correct / c.global_total for c in seeds], axis=0)
+    unseen, rare = (
+        first.train == 0,
+        rare_classes(first.train, table.first.conditions["rare_class_k"]),
+    )
+    if len(accuracy) > accuracy.shape[1]:
+        accuracy, unseen, rare = accuracy.T, unseen.T, rare.T
+    # It stops short of the darkest blue, on which a mark would not show.
+    blues = ListedColormap(colormaps["Blues"](np.linspace(0.02, 0.85, 256)))
+    colours = blues.with_extremes(bad=_NO_SAMPLES)
+    axes.imshow(accuracy, colours, aspect="auto", vmin=0, vmax=100, interpolation="none")
+    for kind, cells in (("Unseen", unseen), ("Rare", rare)):
+        axes.plot(*np.nonzero(cells)[::-1], scalex=False, scaley=False, **_mark(kind, cell))
+    axes.grid(False)
+    axes.spines[:].set_visible(True)
+    for axis, most in ((axes.xaxis, 10), (axes.yaxis, 5)):
+        axis.set_major_locator(MaxNLocator(most, integer=True, steps=[1, 2, 5, 10]))
+
+
+def _mark(kind: str, cell: float) -> dict[str, Any]:
+    """Return the look of a mark in a cell so many points wide."""
+    side = min(cell, 11)
+    if kind == "Unseen":
+        return {"ls": "", "marker": "x", "ms": 0.42 * side, "mew": 0.08 * side, "color": "black"}
+    look = {"mfc": "#E69F00", "mec": "black", "mew": 0.05 * side}
+    return {"ls": "", "marker": "o", "ms": 0.6 * side, **look}
+
+
+def _chosen(analysis: Analysis, rows: list[Row]) -> list[Row]:
+    def merit(row: Row) -> float:
+        return -float(np.nan_to_num(Summary.of(row.values(analysis.focus[0]).values()).mean))
+
+    front = leaders(analysis.table)
+    ends_first = front[:1] + front[-1:] + front
+    ranked = dict.fromkeys([analysis.baseline, *ends_first, *sorted(rows, key=merit)])
+    kept = [row for row in ranked if row in rows][:_MOST_MAPS]
+    return [row for row in rows if row in kept]
+
+
+def _with_counts(table: Table) -> list[Row]:
+    """In domain adaptation only one client is scored."""
+    return [row for row in table.rows if _counts(row) and table.first.conditions["target"] is None]
+
+
+def _counts(row: Row) -> list[Counts]:
+    return [run.record.counts for run in row.runs if run.record]

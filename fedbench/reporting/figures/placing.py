@@ -1,0 +1,88 @@
+"""Label the points of a scatter plot so that no label covers another, or a point."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+
+from fedbench.metrics import Ratios
+
+#: All lengths are in points.
+_FONT, _HEIGHT, _DOT = 6.5, 8.0, 3.2
+_DISTANCES = (4.5, 9, 14, 20, 28, 38, 50, 65, 85, 110, 140)
+_ANGLES = np.radians(np.arange(0, 360, 15))
+_ALONG = np.linspace(0.1, 0.95, 9)
+_COVERING, _CROSSING = 1e4, 25
+
+
+def label_points(axes: Axes, points: Ratios, names: Sequence[str], bold: Sequence[bool]) -> None:
+    """Label `points` [n, 2] on axes whose limits and position are final. An empty name is none."""
+    scale = 72 / axes.figure.dpi
+    dots = axes.transData.transform(points) * scale
+    weights = ["bold" if strong else "normal" for strong in bold]
+    widths = {i: _width(name, weights[i]) for i, name in enumerate(names) if name}
+    placed = _arrange(dots, widths, np.asarray(axes.bbox.extents) * scale)
+    to_data, leaders = axes.transData.inverted().transform, []
+    for index, box in placed.items():
+        x, y = to_data((box[:2] + box[2:]) / 2 / scale)
+        axes.text(x, y, names[index], ha="center", va="center", size=_FONT, weight=weights[index])
+        end = np.clip(dots[index], box[:2], box[2:])
+        near = np.linalg.norm(dots - np.clip(dots, box[:2], box[2:]), axis=1)
+        if near[index] > _DISTANCES[0] + 1 or np.count_nonzero(near < near[index] + 2) > 1:
+            leaders.append([points[index], to_data(end / scale)])
+    axes.add_collection(LineCollection(leaders, colors="#555555", lw=0.4, zorder=2), autolim=False)
+
+
+def _width(name: str, weight: str) -> float:
+    font = FontProperties(size=_FONT, weight=weight)
+    return float(text_to_path.get_text_width_height_descent(name, font, ismath=False)[0]) * 1.04 + 2
+
+
+def _arrange(dots: Ratios, widths: dict[int, float], frame: Ratios) -> dict[int, Ratios]:
+    """Give each label its cheapest box, the most crowded first; then let each choose again."""
+    crowding = (np.linalg.norm(dots[:, None] - dots, axis=2) < 30).sum(1)
+    order = sorted(widths, key=lambda index: -crowding[index])
+    markers = np.hstack([dots - _DOT, dots + _DOT])
+    choices = {}
+    for index in order:
+        boxes, cost = _candidates(dots[index], widths[index])
+        outside = (boxes[:, :2] < frame[:2]).any(1) | (boxes[:, 2:] > frame[2:]).any(1)
+        cost += _COVERING * (10 * outside + _overlaps(boxes, np.delete(markers, index, 0)))
+        choices[index] = boxes, cost, _leaders(dots[index], boxes)
+    placed: dict[int, Ratios] = {}
+    for index in order * 3:
+        placed.pop(index, None)
+        boxes, cost, leaders = choices[index]
+        if placed:
+            others = np.stack(list(placed.values()))
+            theirs = _leaders(dots[list(placed)], others).reshape(-1, 4)
+            struck = _overlaps(leaders.reshape(-1, 4), others).reshape(len(boxes), -1).any(1)
+            crossings = 2 * struck + np.minimum(_overlaps(boxes, theirs), 3)
+            cost = cost + _COVERING * _overlaps(boxes, others) + _CROSSING * crossings
+        placed[index] = boxes[np.argmin(cost)]
+    return placed
+
+
+def _candidates(dot: Ratios, width: float) -> tuple[Ratios, Ratios]:
+    """Return boxes [m, (left, bottom, right, top)] on rings around a dot, and what each costs."""
+    distance, angle = (grid.ravel() for grid in np.meshgrid(_DISTANCES, _ANGLES))
+    direction = np.stack([np.cos(angle), np.sin(angle)], axis=1)
+    half = np.array([width, _HEIGHT]) / 2
+    centres = dot + distance[:, None] * direction + np.clip(2 * direction, -1, 1) * half
+    return np.hstack([centres - half, centres + half]), distance + 1 - direction[:, 0]
+
+
+def _leaders(dots: Ratios, boxes: Ratios) -> Ratios:
+    """Return points along the line from each dot to its box, as boxes without area [m, 9, 4]."""
+    ends = np.clip(dots, boxes[:, :2], boxes[:, 2:])
+    along = ends[:, None] + (dots - ends)[:, None] * _ALONG[:, None]
+    return np.concatenate([along, along], axis=2)
+
+
+def _overlaps(boxes: Ratios, others: Ratios) -> Ratios:
+    """Count for each box the others that it overlaps."""
+    a, b = boxes.T[:, :, None], others.T[:, None]
+    return np.asarray(((a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])).sum(1))

@@ -1,0 +1,125 @@
+"""How every figure looks, and how it is saved."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+from fedbench.reporting import notes
+from fedbench.reporting.grouping import Row
+from fedbench.reporting.records import SCORES
+
+#: Okabe and Ito's colours, without their yellow. A dash or a shape always repeats the colour.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
+DASHES: tuple[Any, ...] = (
+    *("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2))),
+    *((0, (8, 2)), (0, (2, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (1, 2.5))),
+)
+BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "#666666"
+#: Inches: the text width of a two-column paper.
+WIDTH = 7.0
+_LONGEST_NAME = 40
+_STYLE = {
+    "figure.dpi": 200,
+    "font.size": 7.5,
+    "axes.titlesize": 8,
+    "axes.labelsize": 8,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titley": 1.0,
+    "axes.titlepad": 4,
+    "grid.color": "#e8e8e8",
+    "grid.linewidth": 0.5,
+    "xtick.major.size": 2.5,
+    "ytick.major.size": 2.5,
+    "xtick.major.width": 0.6,
+    "ytick.major.width": 0.6,
+    "lines.linewidth": 1.2,
+    "legend.frameon": False,
+    "legend.handlelength": 3,
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
+    "text.parse_math": False,
+}
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A figure that is laid out."""
+
+    #: Ends the name of its files.
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure that is saved."""
+
+    name: str
+    title: str
+    caption: str
+    pdf: bytes
+    png: bytes
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Draw without the user's matplotlibrc, and take no text for a formula."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def canvas(height: float, width: float = WIDTH) -> Figure:
+    """Return an empty figure of this size in inches."""
+    figure = Figure((width, height), layout=ConstrainedLayoutEngine())
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def lay_out(figure: Figure, name: str, title: str, caption: str, rows: Iterable[Row]) -> Drawing:
+    """Put the caption under the figure, so that it travels with it, and fix every position."""
+    said = notes.footnotes(rows, unnamed=notes.MARKS)
+    width, height = figure.get_size_inches()
+    lines = [part for text in (caption, *said) for part in textwrap.wrap(text, int(width * 19.5))]
+    figure.set_size_inches(width, height + 0.11 * len(lines))
+    figure.supxlabel("\n".join(lines), x=0.008, ha="left", fontsize=6.3, color="#444444")
+    engine = figure.get_layout_engine()
+    assert engine
+    engine.execute(figure)
+    figure.set_layout_engine(None)
+    return Drawing(name, title, caption, figure)
+
+
+def save(drawing: Drawing) -> Picture:
+    """Render a drawing. Equal drawings give equal bytes."""
+    pdf, png = io.BytesIO(), io.BytesIO()
+    drawing.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    drawing.figure.savefig(png, format="png")
+    return Picture(drawing.name, drawing.title, drawing.caption, pdf.getvalue(), png.getvalue())
+
+
+def tag(row: Row, rows: Sequence[Row], longest: int = _LONGEST_NAME) -> str:
+    """Return a row's label with its marks. One that is cut short gets its place among `rows`."""
+    label = row.label
+    if len(label) > longest:
+        label = f"{label[: longest - 10]}… (row {rows.index(row) + 1})"
+    return label + notes.marks(row)
+
+
+def axis_title(key: str) -> str:
+    """Name a quantity, with its unit."""
+    return "Training loss" if key == "train_loss" else f"{SCORES[key]} (%)"

@@ -1,0 +1,40 @@
+"""Replace a report's files, and no others."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from fedbench.errors import InputError, listing
+from fedbench.files import atomic
+
+#: Lists what the last report wrote.
+_LEDGER = ".fedbench-report"
+_OWN_NAME = re.compile(r"(figures/)?\w[\w.-]*\.(html|md|csv|tex|pdf|png)")
+
+
+def replace_report(out: Path, files: Mapping[str, bytes]) -> None:
+    """Write `files` into `out`, and delete those of the last report that are not among them."""
+    present = {name for name in files if os.path.lexists(out / name)}
+    earlier = set[str]()
+    with suppress(FileNotFoundError):
+        lines = (out / _LEDGER).read_text("utf-8", "replace").splitlines()
+        earlier = set(filter(_OWN_NAME.fullmatch, lines))
+    if foreign := sorted(present - earlier):
+        raise InputError(
+            f"no report wrote {listing(foreign, 3)} in {out}, so none will replace it. "
+            "Move it, or choose another --out."
+        )
+    # First, so that the next report knows these files even if this one is killed.
+    _write(out / _LEDGER, "\n".join(sorted({*earlier, *files})).encode())
+    for name, content in files.items():
+        _write(out / name, content)
+    for name in earlier - files.keys():
+        (out / name).unlink(missing_ok=True)
+    _write(out / _LEDGER, "\n".join(sorted(files)).encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    with atomic(path, durable=False) as file:
+        file.write(content)

@@ -1,0 +1,292 @@
+"""Sort runs into tables, one for each data set and conditions, and into rows of seeds."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedbench.errors import InputError, listing
+from fedbench.metrics import METRICS, TARGET_METRICS
+from fedbench.reporting.options import CONDITIONS, assignment, printable, show
+from fedbench.reporting.runs import Problem, Run, read_runs
+
+T = TypeVar("T")
+#: What may tell apart two runs of one seed and equal options, whose results differ.
+_TIE_BREAKERS = ("head_seed", "hpfl_query_seed", "goal", "device", "threads", "fedbench_version")
+
+
+@dataclass(eq=False)
+class Row:
+    """Runs that differ in nothing but their seed."""
+
+    #: Finished or not.
+    members: list[Run]
+    options: dict[str, Any]
+    label: str = ""
+    #: The seeds that it should have, and has not.
+    missing: list[int] = field(default_factory=list)
+
+    @property
+    def first(self) -> Run:
+        """A run that stands for all."""
+        return self.members[0]
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """One finished run for each seed, in order."""
+        by_seed = {run.seed: run for run in reversed(self.members) if run.metrics}
+        return [by_seed[seed] for seed in sorted(by_seed)]
+
+    def values(self, key: str) -> dict[int, float]:
+        """Return a metric by seed, where it is defined."""
+        return {run.seed: v for run in self.runs if not math.isnan(v := run.value(key))}
+
+    def trained_with(self, name: str) -> Any:
+        """Return an option of training; for a head, its backbone's."""
+        return self.options.get(f"backbone.{name}" if self.first.backbone_source else name)
+
+
+@dataclass(eq=False)
+class Table:
+    """Rows that can be compared: on the same data, under the same conditions."""
+
+    rows: list[Row]
+    #: The data's digest, or what stands for it.
+    data: str
+    #: Whether each seed has a partition of its own.
+    pooled: bool
+    title: str = ""
+
+    @property
+    def first(self) -> Run:
+        """A run that stands for all."""
+        return self.rows[0].first
+
+    @property
+    def setting(self) -> str:
+        """The data's name. Equal data can go by several."""
+        names = {run.setting for row in self.rows for run in row.members}
+        return " = ".join(sorted({_without_seed(name) for name in names} if self.pooled else names))
+
+    @property
+    def partition(self) -> str:
+        """How the data was dealt to the clients, if that is recorded."""
+        text = printable(str(self.first.config.get("data_partition") or ""))
+        return _without_seed(text) if self.pooled else text
+
+    def defines(self, key: str) -> bool:
+        """Whether any run has a value of this metric."""
+        return any(row.values(key) for row in self.rows)
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """The keys of its columns."""
+        if self.first.conditions["target"] is not None:
+            return list(TARGET_METRICS)
+        if self.defines("local_test_acc") or not self.defines("global_test_acc"):
+            return list(METRICS)
+        return ["global_test_acc", *(k for k in METRICS if k not in ("local_test_acc", "l25"))]
+
+
+@dataclass(frozen=True)
+class Results:
+    """All that a folder holds."""
+
+    tables: list[Table]
+    problems: list[Problem]
+    #: Whether some tables are apart only because each seed has its own partition.
+    could_pool: bool
+
+
+def gather(root: Path, *, pool_partitions: bool = False) -> Results:
+    """Read and sort the runs under `root`."""
+    runs, problems = read_runs(root)
+    if not any(run.metrics for run in runs):
+        raise InputError(
+            f"there is no finished run in {root}" + f": {listing(problems, 3)}" * bool(problems)
+        )
+    pools = _partitions_by_seed(runs)
+    data = _data(runs) | (pools if pool_partitions else {})
+    tables = [
+        Table(_rows(group, problems), data[group[0]], pool_partitions and group[0] in pools)
+        for group in split(runs, lambda run: (data[run], _key(run.conditions)))
+        if any(run.metrics for run in group)
+    ]
+    _entitle(tables)
+    planned = defaultdict[str, set[int]](set)
+    for problem in problems:
+        if seed := re.search(r"(?:^|/)seed(\d+)/[^/]+$", problem.folder):
+            planned[_any_seed(problem.folder)].add(int(seed[1]))
+    for table in tables:
+        seeds = {run.seed for row in table.rows for run in row.members}
+        for row in table.rows:
+            own = planned[_any_seed(row.first.folder)] if _shares_data(table, pools) else set()
+            row.missing = sorted((seeds | own) - {run.seed for run in row.runs})
+    tables.sort(key=lambda table: _natural(table.title))
+    return Results(tables, problems, could_pool=bool(pools) and not pool_partitions)
+
+
+def split(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Group items by a key, in the order of first appearance."""
+    groups = defaultdict[Hashable, list[T]](list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def differing(tables: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the names whose values are not the same in all tables."""
+    names = sorted({name for table in tables for name in table})
+    return [name for name in names if len({_key(table.get(name)) for table in tables}) > 1]
+
+
+def labels(rows: Sequence[Row]) -> dict[Row, str]:
+    """Name each row by its method, and by the options that differ between rows of that method."""
+    found = {}
+    for namesakes in split(rows, lambda row: row.first.name):
+        names = differing([row.options for row in namesakes])
+        # Where a backbone's run is gone, its options are unknown, not different.
+        known = [row.options for row in namesakes if "backbone.goal" not in row.options]
+        if len(known) < len(namesakes):
+            kept = {"backbone.goal", *differing(known)}
+            names = [name for name in names if name in kept or not name.startswith("backbone.")]
+        for row in namesakes:
+            words = (assignment(name, row.options[name]) for name in names if name in row.options)
+            found[row] = " ".join([row.first.name, *words])
+    return found
+
+
+def _rows(runs: list[Run], problems: list[Problem]) -> list[Row]:
+    rows = [
+        row
+        for group in split(runs, lambda run: (run.name, _key(run.options)))
+        for row in _without_conflicts(group)
+    ]
+    for row, label in labels(rows).items():
+        row.label = label
+        counted = {run.seed: run for run in row.runs}
+        problems += [
+            Problem(run.folder, "counted once", f"it repeats {counted[run.seed].folder}")
+            for run in row.members
+            if run.metrics and run is not counted[run.seed]
+        ]
+    return sorted(rows, key=_order)
+
+
+def _without_conflicts(runs: list[Run]) -> list[Row]:
+    """Make one row; or several if a seed has two results, since neither may be preferred."""
+
+    def agree(group: list[Run]) -> bool:
+        repeats = split((run for run in group if run.metrics), lambda run: run.seed)
+        return all(len({_outcome(run) for run in same}) == 1 for same in repeats)
+
+    if agree(runs):
+        return [Row(runs, runs[0].options)]
+    ways = [(name, {run: run.config.get(name) for run in runs}) for name in _TIE_BREAKERS]
+    ways += [("folder", {run: _any_seed(run.folder) for run in runs})]
+    ways += [("folder", {run: run.folder for run in runs})]
+    for name, values in ways:
+        groups = split(runs, {run: _key(value) for run, value in values.items()}.get)
+        if all(map(agree, groups)):
+            return [Row(group, group[0].options | {name: values[group[0]]}) for group in groups]
+    raise AssertionError("a run disagrees with itself")
+
+
+def _outcome(run: Run) -> str:
+    return repr([run.value(key) for key in (*METRICS, *TARGET_METRICS, "global_test_acc")])
+
+
+def _data(runs: list[Run]) -> dict[Run, str]:
+    """Identify each run's data. The reference records only a name, and the label counts."""
+    data = {run: str(run.config.get("data_digest") or "") for run in runs}
+    unknown = (run for run in runs if not data[run])
+    for group in split(unknown, lambda run: str(run.config.get("dataset"))):
+        counts = {run: run.record.fingerprint for run in group if run.record}
+        for run in group:
+            digest = counts.get(run, "unknown") if len({*counts.values()}) > 1 else ""
+            data[run] = f"{digest[:8]} {run.config.get('dataset')}".strip()
+    return data
+
+
+def _partitions_by_seed(runs: list[Run]) -> dict[Run, str]:
+    """Find runs on federations that one recipe made, each with the seed of all runs on it."""
+
+    def recipe(run: Run) -> str:
+        said = [_without_seed(text) for text in (run.setting, str(run.config["data_partition"]))]
+        return _key([*said, run.config.get("data_warning"), run.conditions["holdout"]])
+
+    def follows_seed(run: Run) -> bool:
+        return str(run.config.get("data_partition")).endswith(f" seed {run.seed}")
+
+    federations = split(runs, lambda run: str(run.config.get("data_digest")))
+    seeded = [group for group in federations if all(map(follows_seed, group))]
+    return {
+        run: recipe(family[0][0])
+        for family in split(seeded, lambda group: recipe(group[0]))
+        if 1 < len(family) == len({group[0].seed for group in family})
+        for group in family
+        for run in group
+    }
+
+
+def _shares_data(table: Table, pools: Mapping[Run, str]) -> bool:
+    """Whether a planned run of another seed would have come into this table."""
+    return table.pooled or table.first not in pools
+
+
+def _entitle(tables: list[Table]) -> None:
+    """Name each table by its data, and by whatever tells it from others of that name."""
+
+    def name(table: Table) -> str:
+        run = table.first
+        return (
+            table.setting
+            + ", validation" * bool(run.conditions["holdout"])
+            + (", reference benchmark" * run.is_reference)
+        )
+
+    for namesakes in split(tables, name):
+        names = differing([table.first.conditions for table in namesakes])
+        for table in namesakes:
+            terms = table.first.conditions
+            shown = [n for n in CONDITIONS if n in names or (n == "client_drop_rate" and terms[n])]
+            words = (assignment(n, terms[n]) for n in shown if terms[n] is not None)
+            table.title = ", ".join([name(table), *words])
+    details: list[Callable[[Table], str]] = [lambda t: t.partition, lambda t: f"data {t.data[:8]}"]
+    for detail in details:
+        for namesakes in split(tables, lambda table: table.title):
+            if len({detail(table) for table in namesakes}) > 1:
+                for table in namesakes:
+                    table.title += printable(f" ({detail(table)})")
+    for namesakes in split(tables, lambda table: table.title):
+        for number, table in enumerate(namesakes[1:], 2):
+            table.title += f" ({number})"
+
+
+def _key(value: Any) -> str:
+    """Equal for equal values, such as 1 and 1.0."""
+    if isinstance(value, dict):
+        return json.dumps({name: _key(entry) for name, entry in value.items()}, sort_keys=True)
+    return show(value)
+
+
+def _order(row: Row) -> tuple[Any, ...]:
+    return row.first.backbone_source.casefold(), row.first.method.casefold(), _natural(row.label)
+
+
+def _natural(text: str) -> list[Any]:
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", text.casefold())
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _without_seed(text: str) -> str:
+    return re.sub(r"[-_, ]*seed[-_ ]?\d+$", "", text) or text
+
+
+def _any_seed(folder: str) -> str:
+    return re.sub(r"(^|/)seed\d+/", r"\1seed*/", folder)

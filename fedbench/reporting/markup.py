@@ -1,0 +1,181 @@
+"""Print sheets on the console, and as Markdown, LaTeX and HTML. Names stay text in each."""
+
+import base64
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fedbench.reporting.sheets import Cell, Sheet
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*`"},  # After \\, ! or ? they would act.
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": "$<$", ">": "$>$", "|": "$|$", '"': r"\texttt{\char34}", "–": "--"},
+    **{"±": r"$\pm$", "≥": r"$\geq$", "×": r"$\times$", "Δ": r"$\Delta$", "µ": r"$\mu$"},
+    **{"†": r"\dag{}", "‡": r"\ddag{}", "§": r"\S{}", "¶": r"\P{}"},
+}
+_ASCII = str.maketrans({"±": "+/-", "–": "-", "≥": ">=", "Δ": "d", "†": "+", "‡": "++"})
+
+
+def print_sheet(sheet: Sheet) -> None:
+    """Print a sheet. One that is too wide for the terminal comes in parts."""
+    console = _console()
+    columns = [
+        [_encodable(title, console), *(_rich(line[i], console) for line in sheet.lines)]
+        for i, title in enumerate(sheet.header)
+    ]
+    console.print()
+    console.print(_encodable(sheet.title, console), style="bold", soft_wrap=True)
+    caption = sheet.caption if console.is_terminal else _without_styles(sheet.caption)
+    console.print(_encodable(caption, console), soft_wrap=True)
+    for part in _parts(columns, console.width):
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+        for index, column in enumerate(part):
+            table.add_column(column[0], justify="right" if index else "left", overflow="fold")
+        for line in list(zip(*part, strict=True))[1:]:
+            table.add_row(*line)
+        console.print()
+        console.print(table)
+    print_lines(sheet.notes)
+
+
+def print_lines(lines: list[str]) -> None:
+    """Print a paragraph of plain lines, if there are any."""
+    console = _console()
+    for line in ["", *lines] if lines else []:
+        console.print(_encodable(line, console), soft_wrap=True)
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=10_000)
+
+
+def _without_styles(caption: str) -> str:
+    return re.sub(r" The best mean is bold.*|; bold is p < 0\.05", "", caption)
+
+
+def _encodable(text: str, console: Console) -> Text:
+    text = text if console.encoding.startswith("utf") else text.translate(_ASCII)
+    return Text(text.encode(console.encoding, "replace").decode(console.encoding))
+
+
+def _rich(cell: Cell, console: Console) -> Text:
+    text = _encodable(cell.text + cell.marks, console)
+    text.stylize(("none", "bold", "underline")[cell.rank])
+    return text
+
+
+def _parts(columns: list[list[Text]], width: int) -> Iterator[list[list[Text]]]:
+    """Deal the columns into parts that fit, each with the first."""
+    first, *widths = (max(cell_len(text.plain) for text in column) + 2 for column in columns)
+    part, used = [columns[0]], first
+    for column, needed in zip(columns[1:], widths, strict=True):
+        if len(part) > 1 and used + needed > width:
+            yield part
+            part, used = [columns[0]], first
+        part.append(column)
+        used += needed
+    yield part
+
+
+def markdown(sheets: list[Sheet], remarks: list[str]) -> str:
+    """Return the sheets as pipe tables."""
+
+    def entry(cell: Cell) -> str:
+        form = ("{}", "**{}**", "<ins>{}</ins>")[cell.rank]
+        return form.format(_markdown(cell.text)) + _markdown(cell.marks)
+
+    blocks = []
+    for sheet in sheets:
+        rule = [":--", *["--:"] * (len(sheet.header) - 1)]
+        lines = [map(_markdown, sheet.header), rule, *(map(entry, line) for line in sheet.lines)]
+        blocks += [f"## {_markdown(sheet.title)}", _markdown(sheet.caption)]
+        blocks += ["\n".join(f"| {' | '.join(line)} |" for line in lines)]
+        blocks += map(_markdown, sheet.notes)
+    if remarks:
+        blocks += ["## Notes on the runs", "\n".join(f"- {_markdown(text)}" for text in remarks)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _markdown(text: str) -> str:
+    text = re.sub(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def latex(sheets: list[Sheet]) -> str:
+    """Return the sheets as booktabs floats, in ASCII."""
+
+    def entry(cell: Cell) -> str:
+        text = _latex(cell.text)
+        if not math.isnan(cell.value):
+            text = re.sub(r"(?<!e)-(?=\d)", "$-$", text)
+        text = (text, rf"\textbf{{{text}}}", rf"\underline{{{text}}}")[cell.rank]
+        return text + rf"\textsuperscript{{{_latex(cell.marks)}}}" * bool(cell.marks)
+
+    lines = [
+        r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.",
+        r"\providecommand{\resizebox}[3]{#3}",
+    ]
+    for sheet in sheets:
+        lines += [
+            "",
+            r"\begin{table*}[tp]",
+            rf"\caption{{{_latex(sheet.title)}. {_latex(sheet.caption)}}}",
+            r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\smallskip",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{l{'r' * (len(sheet.header) - 1)}}}",
+            r"\toprule",
+            " & ".join(map(_latex, sheet.header)) + r" \\",
+            r"\midrule",
+            *(" & ".join(map(entry, line)) + r" \\" for line in sheet.lines),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\par\smallskip\raggedright\scriptsize",
+            *(_latex(note) + r"\par" for note in sheet.notes),
+            r"\end{table*}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex(text: str) -> str:
+    return "".join(map(_latex_character, re.sub("-(?=-)", "-\0", text)))
+
+
+def _latex_character(character: str) -> str:
+    """What pdfLaTeX has no glyph for is given by its code point."""
+    if character == "\0":  # Between two hyphens, which would become a dash.
+        return "{}"
+    if character in _LATEX or character.isascii():
+        return _LATEX.get(character, character)
+    accents = {"\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308": '"'}
+    parts = unicodedata.normalize("NFD", character)
+    if parts[0].isascii() and parts[1:] in accents:
+        return f"\\{accents[parts[1:]]}{{{parts[0]}}}"
+    if "α" <= character <= "ω" and character not in "ος":
+        return f"$\\{unicodedata.name(character).split()[-1].lower().replace('lamda', 'lambda')}$"
+    return f"{{[}}U+{ord(character):04X}{{]}}"
+
+
+def html(**content: Any) -> str:
+    """Return the page. It loads nothing: its pictures, style and script are in it."""
+    environment = Environment(
+        loader=PackageLoader("fedbench.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.tests["nan"] = math.isnan
+    return environment.get_template("index.html").render(content)

@@ -1,0 +1,129 @@
+"""What a reader must know about a table: the marks on its rows, and the notes under it."""
+
+from collections.abc import Container, Iterable
+
+from fedbench.errors import listing
+from fedbench.reporting.grouping import Row, Table, differing, split
+from fedbench.reporting.options import is_common, printable, show
+
+MISSING, CAVEAT, TWO_PREDICTORS, ABSENT_NODES, WARNING = MARKS = "*†‡§¶"
+
+
+def remarks(row: Row) -> list[tuple[str, str]]:
+    """Return each mark of a row, with what it means."""
+    found = []
+    if row.missing:
+        found.append((MISSING, f"no result for {_seeds(row.missing)}"))
+    found += [(CAVEAT, text) for text in _said(row, "caveat")]
+    if row.first.two_predictors:
+        views = "a personal one on the local test sets, and the shared one on the global test set"
+        found.append((TWO_PREDICTORS, f"scored with two predictors, {views}"))
+    if partial := [run.seed for run in row.runs if run.value("missed_replies") > 0]:
+        found.append((ABSENT_NODES, f"some nodes were absent in {_seeds(partial)}"))
+    return found + [(WARNING, text) for text in _said(row, "backbone_warning")]
+
+
+def marks(row: Row) -> str:
+    """Return the marks that follow a row's label."""
+    return "".join(dict.fromkeys(mark for mark, _ in remarks(row)))
+
+
+def footnotes(rows: Iterable[Row], unnamed: Container[str] = ()) -> list[str]:
+    """Explain the marks on these rows. For `unnamed` marks, do not list who has them."""
+    cases = dict.fromkeys((mark, text, row.label) for row in rows for mark, text in remarks(row))
+    notes = []
+    for same in sorted(split(cases, lambda case: case[:2]), key=lambda s: MARKS.index(s[0][0])):
+        mark, text, _ = same[0]
+        who = "" if mark in unnamed else f"{listing(case[2] for case in same)}: "
+        notes.append(f"{mark} {who}{text}.")
+    return notes
+
+
+def description(table: Table) -> str:
+    """Say in a sentence what the runs of a table have in common."""
+    terms, rounds = table.first.conditions, trained_with(table, "rounds")
+    epochs = trained_with(table, "local_epochs")
+    parts = [
+        show(terms["model"]) + " (pretrained)" * bool(terms["pretrained_sha256"]),
+        terms["num_clients"] and f"{show(terms['num_clients'])} clients",
+        table.partition and f"partition {table.partition}",
+        len(rounds) == 1 and counted(rounds[0], "round"),
+        len(epochs) == 1 and counted(epochs[0], "local epoch"),
+    ]
+    return "; ".join(str(part) for part in parts if part) + "."
+
+
+def cautions(table: Table) -> list[str]:
+    """Return what changes the meaning of every number in a table."""
+    terms, runs = table.first.conditions, [run for row in table.rows for run in row.runs]
+    found = []
+    if terms["holdout"]:
+        found.append(
+            f"Validation scores, not test scores: a share of {show(terms['holdout'])} of each "
+            "client's training samples was held out."
+        )
+    found += [f"Warning: {text}." for text in _said_by(table.rows, "data_warning")]
+    if table.pooled:
+        found.append("Each seed has its own partition, so the deviation includes the partition's.")
+    if terms["target"] is not None:
+        chosen = ", after the round that is best on validation" * (terms["select"] == "validation")
+        found.append(f"Only the target client is scored{chosen}.")
+    elif any(run.record and not run.record.has_global_test for run in runs):
+        found.append("There is no global test set: each client's own stands in for it.")
+    return found
+
+
+def inequalities(table: Table) -> list[str]:
+    """Return the ways in which the rows of a table were not treated alike."""
+    found = [
+        f"Unequal {words}: see the column {column}."
+        for name, words, column in EFFORT
+        if len(trained_with(table, name)) > 1
+    ]
+    if others := [name for name in unequal_options(table) if name not in {e[0] for e in EFFORT}]:
+        found.append(f"The methods also differ in {listing(map(printable, others))}.")
+    if len(versions := _said_by(table.rows, "fedbench_version")) > 1:
+        found.append(f"The runs come from several releases of fedbench: {listing(versions)}.")
+    return found
+
+
+#: Options that get a column where they are unequal: (name, in words, the column's title).
+EFFORT = (("local_epochs", "local epochs", "Epochs"), ("rounds", "numbers of rounds", "Rounds"))
+
+
+def trained_with(table: Table, name: str) -> list[str]:
+    """Return the distinct values that an option of training has in a table."""
+    values = (row.trained_with(name) for row in table.rows)
+    return list(dict.fromkeys(show(value) for value in values if value is not None))
+
+
+def unequal_options(table: Table) -> list[str]:
+    """Return the options of training that differ between methods, and so are in no label."""
+    rows = [row for row in table.rows if not row.first.backbone_source]
+    common = [{name: v for name, v in row.first.options.items() if is_common(name)} for row in rows]
+    shared = [name for name in differing(common) if sum(name in own for own in common) > 1]
+    by_method = split(range(len(rows)), lambda index: rows[index].first.name)
+    return [
+        name
+        for name in shared
+        if name != "algorithm_class"
+        and len({frozenset(show(common[i].get(name)) for i in own) for own in by_method}) > 1
+    ]
+
+
+def counted(number: object, noun: str) -> str:
+    """Write a number with its noun."""
+    return f"{number} {noun}" + "s" * (str(number) != "1")
+
+
+def _seeds(seeds: list[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {listing(seeds)}"
+
+
+def _said(row: Row, key: str) -> list[str]:
+    return _said_by([row], key)
+
+
+def _said_by(rows: Iterable[Row], key: str) -> list[str]:
+    texts = (run.config.get(key) for row in rows for run in row.members)
+    return list(dict.fromkeys(printable(str(text)).rstrip(".") for text in texts if text))

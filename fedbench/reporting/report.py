@@ -1,0 +1,91 @@
+"""Put a report together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedbench import __version__
+from fedbench.errors import listing
+from fedbench.reporting import markup, sheets
+from fedbench.reporting.analysis import Analysis
+from fedbench.reporting.figures import Picture, across_tables, of_table
+from fedbench.reporting.grouping import Results
+from fedbench.reporting.sheets import Sheet
+from fedbench.reporting.spreadsheets import comparisons_csv, results_csv
+
+
+@dataclass(frozen=True)
+class Section:
+    """A part of the page. Its `name` is its anchor, and begins the names of its figures."""
+
+    name: str
+    title: str
+    sheets: list[Sheet]
+    pictures: list[Picture]
+
+
+def remarks(results: Results, analyses: Sequence[Analysis]) -> list[str]:
+    """Return what must be said of the folder as a whole."""
+    found = [str(problem) for problem in results.problems]
+    if results.could_pool:
+        found.append(
+            "Some seeds have a partition of their own, and so a table of their own. "
+            "--pool_partitions averages over them."
+        )
+    if several := [analysis.table.title for analysis in analyses if len(analysis.candidates) > 1]:
+        found.append(
+            f"Several rows could be the baseline of {listing(several, 3)}. "
+            "For comparisons, give --baseline one row's whole label."
+        )
+    return found
+
+
+def report_files(
+    title: str, analyses: Sequence[Analysis], said: list[str], *, figures: bool
+) -> dict[str, bytes]:
+    """Return the content of every file, by its path within the report."""
+    sections, taken = [], {"overview", "notes"}
+    shared = Section(
+        "overview",
+        "Overview",
+        sheets.overviews(analyses),
+        across_tables(analyses) if figures else [],
+    )
+    sections += [shared] if shared.sheets or shared.pictures else []
+    for analysis in analyses:
+        table = analysis.table
+        own = [sheets.results(table), sheets.comparisons(analysis), sheets.training(analysis)]
+        pictures = of_table(analysis) if figures else []
+        sections.append(
+            Section(_unused(table.title, taken), table.title, [*filter(None, own)], pictures)
+        )
+    every = [sheet for section in sections for sheet in section.sheets]
+    files = {
+        "tables.md": markup.markdown(every, said).encode(),
+        "tables.tex": markup.latex(every).encode(),
+        "tables.csv": results_csv(analyses),
+        "comparisons.csv": comparisons_csv(analyses),
+    }
+    page = markup.html(
+        title=title,
+        version=__version__,
+        runs=sum(len(row.runs) for analysis in analyses for row in analysis.table.rows),
+        sections=sections,
+        remarks=said,
+        files=list(files),
+    )
+    for section in sections:
+        for picture in section.pictures:
+            stem = f"figures/{section.name}-{picture.name}"
+            files |= {f"{stem}.pdf": picture.pdf, f"{stem}.png": picture.png}
+    return files | {"index.html": page.encode()}
+
+
+def _unused(title: str, taken: set[str]) -> str:
+    """Make a file name that is safe on any system, and in \\includegraphics."""
+    name = stem = re.sub(r"[^a-z0-9]+", "_", title.lower())[:100].strip("_") or "table"
+    number = 1
+    while name in taken:
+        name = f"{stem}_{(number := number + 1)}"
+    taken.add(name)
+    return name

@@ -1,0 +1,270 @@
+"""Find and read run folders, ours and the reference benchmark's."""
+
+import math
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from fedbench.errors import InputError
+from fedbench.files import read_table
+from fedbench.metrics import METRICS, TARGET_METRICS
+from fedbench.reporting.options import CONDITIONS, REFERENCE_TWO_PREDICTORS, bearing, printable
+from fedbench.reporting.records import SCORES, Record, read_record
+
+#: The newest run folder, and study.json, that this release reads.
+FORMAT_VERSION = 1
+REPORT_FOLDER = "report"
+_LARGEST_FILE = 2**24  # bytes
+_NUMBERS = ("rare_class_k", "client_drop_rate", "holdout")
+#: A head competes on the terms under which its backbone was trained.
+_INHERITED = ("client_drop_rate", "pretrained_sha256")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a run is not in the tables, or not in the figures."""
+
+    folder: str
+    status: str
+    cause: str = ""
+
+    def __str__(self) -> str:
+        return printable(f"{self.folder}: {self.status}" + (f" ({self.cause})" * bool(self.cause)))
+
+
+@dataclass(eq=False)
+class Run:
+    """One run folder. It has `metrics` only if it is finished and sound."""
+
+    path: Path
+    #: The path below the folder that is reported.
+    folder: str
+    config: dict[str, Any]
+    metrics: dict[str, float] = field(default_factory=dict)
+    record: Record | None = None
+    #: For a head, the run whose backbone it uses, if that can be found.
+    backbone: "Run | None" = None
+
+    @property
+    def seed(self) -> int:
+        """The run's seed."""
+        return int(self.config["seed"])
+
+    @property
+    def method(self) -> str:
+        """The method's name."""
+        return printable(self.config["algorithm"].rpartition(":")[2])
+
+    @property
+    def backbone_source(self) -> str:
+        """The method whose backbone it builds on, if any."""
+        return printable(str(self.config.get("backbone_source") or ""))
+
+    @property
+    def name(self) -> str:
+        """The method, after that of its backbone."""
+        return f"{self.backbone_source} + {self.method}" if self.backbone_source else self.method
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether the reference benchmark wrote it."""
+        return "format_version" not in self.config
+
+    @property
+    def two_predictors(self) -> bool:
+        """Whether the global test set is scored with another predictor than the local one."""
+        return bool(self.config.get("two_predictors", self.method in REFERENCE_TWO_PREDICTORS))
+
+    @cached_property
+    def setting(self) -> str:
+        """The name of the data, as the folders had it when the run was made."""
+        for path in (_posix(self.config.get("run_dir")), self.path):
+            if _in_seed_folder(path) and path.parent.parent.name:
+                return printable(path.parent.parent.name)
+        return printable(str(self.config.get("dataset")))
+
+    @cached_property
+    def conditions(self) -> dict[str, Any]:
+        """The options that decide its table."""
+        own = {name: self.config.get(name) or usual for name, usual in CONDITIONS.items()}
+        theirs = {name: self.backbone.conditions[name] for name in _INHERITED if self.backbone}
+        return own | theirs | {"target": self.config.get("target")}
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The options that decide its row. Those of a head include its backbone's."""
+        own = {name: v for name, v in bearing(self.config).items() if name not in CONDITIONS}
+        if self.backbone:
+            return own | {f"backbone.{name}": v for name, v in self.backbone.options.items()}
+        if self.backbone_source:
+            return own | {"backbone.goal": self.config.get("backbone_goal")}
+        return own
+
+    def value(self, key: str) -> float:
+        """Return an entry of metrics.json, or `seconds`. NaN stands for undefined."""
+        return self.metrics.get(key, math.nan)
+
+
+def read_runs(root: Path) -> tuple[list[Run], list[Problem]]:
+    """Return the runs under `root`, finished or not, and all that is amiss among them."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder")
+    runs, problems = list[Run](), list[Problem]()
+    for path in _run_folders(root, problems):
+        run, problem = _read(path, path.relative_to(root).as_posix())
+        runs += [run] if run else []
+        problems += [problem] if problem else []
+    known = {run.path.resolve(): run for run in runs}
+    for run in runs:
+        run.backbone = _backbone(run, known) if run.backbone_source else None
+    found = {run.folder for run in runs} | {problem.folder for problem in problems}
+    problems += [Problem(name, "missing") for name in _planned(root, problems) if name not in found]
+    return runs, sorted(problems, key=lambda problem: problem.folder)
+
+
+def _run_folders(root: Path, problems: list[Problem]) -> Iterator[Path]:
+    """Walk `root`, through links too, without entering a run or any folder twice."""
+
+    def refuse(error: OSError) -> None:
+        problems.append(Problem(os.path.relpath(error.filename, root), "unreadable", str(error)))
+
+    visited = set[Path]()
+    for name, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        path = Path(name)
+        below = sorted(folder for folder in folders if not folder.startswith("."))
+        folders.clear()
+        is_report = path == root / REPORT_FOLDER and not any(map(_is_seed, below))
+        if is_report or path.resolve() in visited:
+            continue
+        visited.add(path.resolve())
+        if _is_run(path, {*files}):
+            yield path
+        else:
+            folders += below
+
+
+def _is_run(path: Path, files: set[str]) -> bool:
+    """Tell a run, however damaged, from a data set or a file of options named config.json."""
+    if not files & {"config.json", "metrics.json", "failure.json"}:
+        return False
+    if files >= {"config.json", "metrics.json"} or (path / "data" / "detail.h5").exists():
+        return True
+    with suppress(InputError):
+        if "run_dir" in read_table(path / "config.json", _LARGEST_FILE):
+            return True
+    return _in_seed_folder(path) and not (path / "train").is_dir()
+
+
+def _read(path: Path, folder: str) -> tuple[Run | None, Problem | None]:
+    try:
+        config = _json(path / "config.json")
+        if (version := config.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            return None, Problem(folder, "skipped", _newer(version))
+        if not isinstance(config.get("algorithm"), str) or type(config.get("seed")) is not int:
+            raise ValueError("config.json names no algorithm or no seed")
+        for name in _NUMBERS:
+            if not isinstance(config.get(name) or 0, int | float):
+                raise ValueError(f"config.json has a {name} that is not a number")
+    except ValueError as error:
+        return None, Problem(folder, "damaged", str(error))
+    run = Run(path, folder, config)
+    if not os.path.lexists(path / "metrics.json"):
+        with suppress(ValueError):
+            failure = _json(path / "failure.json")
+            cause = str(failure.get("cause", "")).strip().partition("\n")[0][:200]
+            return run, Problem(folder, str(failure.get("status", "failed")), cause)
+        return run, Problem(folder, "unfinished")
+    try:
+        run.metrics = _metrics(path, METRICS if config.get("target") is None else TARGET_METRICS)
+    except ValueError as error:
+        return run, Problem(folder, "damaged", str(error))
+    try:
+        run.record = read_record(path)
+    except ValueError as error:
+        return run, Problem(folder, "in the tables, but without curves or counts", str(error))
+    return run, None
+
+
+def _metrics(path: Path, required: dict[str, str]) -> dict[str, float]:
+    stored = _json(path / "metrics.json")
+    if absent := [key for key in required if key not in stored]:
+        raise ValueError(f"metrics.json lacks {absent[0]}")
+    with suppress(ValueError):  # The reference records no time.
+        stored["seconds"] = _json(path / "timing.json").get("seconds")
+    metrics = {}
+    for key, value in stored.items():
+        is_number = type(value) in (int, float) and not abs(value) > 1e300
+        metrics[key] = float(value) if is_number else math.nan
+        lowest = -1 if key == "target_kappa" else 0
+        outside = not is_number or metrics[key] < lowest or metrics[key] > 1 + 1e-9
+        if key in SCORES and value is not None and outside:
+            raise ValueError(f"metrics.json has {key} {value!r:.40}, which is not a fraction")
+    return metrics
+
+
+def _backbone(head: Run, known: dict[Path, Run]) -> Run | None:
+    """Look where it lay relative to the head, as results get moved; then where it lay."""
+    was, here = _posix(head.config.get("backbone_ckpt")).parent, _posix(head.config.get("run_dir"))
+    relative = posixpath.relpath(f"/{was}", f"/{here}")
+    for place in (head.path / relative, Path(was)):
+        with suppress(OSError, ValueError):
+            run = known.get(place.resolve()) or _read(place, str(place))[0]
+            if run and not run.backbone_source and _is_backbone_of(head, run):
+                return run
+    return None
+
+
+def _is_backbone_of(head: Run, run: Run) -> bool:
+    return (
+        (run.method, run.seed) == (head.backbone_source, head.seed)
+        and run.config.get("goal") == head.config.get("backbone_goal")
+        and run.config.get("data_digest") in (None, head.config.get("data_digest"))
+    )
+
+
+def _planned(root: Path, problems: list[Problem]) -> list[str]:
+    """Return the run folders that a sweep meant to write."""
+    if not (path := root / "study.json").exists():
+        return []
+    try:
+        study = _json(path)
+        if study.get("format_version") != FORMAT_VERSION:
+            raise ValueError(_newer(study.get("format_version")))
+        if not isinstance(study.get("runs"), list):
+            raise ValueError("it lists no runs")
+    except ValueError as error:
+        problems.append(Problem(path.name, "ignored, so missing runs may go unnoticed", str(error)))
+        return []
+    return list(dict.fromkeys(str(_posix(name)) for name in study["runs"]))
+
+
+def _json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"{path.name} is missing")
+    try:
+        return read_table(path, _LARGEST_FILE)
+    except InputError as error:  # A report gets passed on: keep this machine's paths out of it.
+        cause = str(error).replace(str(path), path.name)
+        raise ValueError(cause.replace("table of options", "object")) from None
+
+
+def _newer(version: object) -> str:
+    return f"its format_version is {version!r:.20}; this release reads {FORMAT_VERSION}"
+
+
+def _posix(path: object) -> PurePosixPath:
+    return PurePosixPath(str(path or "").replace("\\", "/"))
+
+
+def _is_seed(name: str) -> bool:
+    return bool(re.fullmatch(r"seed\d+", name))
+
+
+def _in_seed_folder(path: Path | PurePosixPath) -> bool:
+    return _is_seed(path.parent.name)

@@ -1,0 +1,249 @@
+"""Tables as cells of plain text. Every format prints these, so no two can disagree."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from fedbench.errors import listing
+from fedbench.reporting import notes
+from fedbench.reporting.analysis import Analysis, Comparison
+from fedbench.reporting.grouping import Row, Table, split
+from fedbench.reporting.options import printable, show
+from fedbench.reporting.records import SCORES
+from fedbench.reporting.statistics import Summary
+
+UNDEFINED, ABSENT = "N/A", "–"
+SPREAD = "mean ± sample standard deviation over the seeds"
+_RANKS = "The best mean is bold and the second underlined; neither implies significance."
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One entry."""
+
+    text: str
+    #: What it is sorted by, unless that is its text.
+    value: float = math.nan
+    #: 1 for the best, 2 for the second.
+    rank: int = 0
+    marks: str = ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One printed table. The first cell of each line names it."""
+
+    title: str
+    caption: str
+    header: list[str]
+    lines: list[list[Cell]]
+    notes: list[str] = field(default_factory=list)
+
+
+def results(table: Table) -> Sheet:
+    """Lay out the metrics of a table, with what they cost."""
+    rows = table.rows
+    columns = {
+        "Method": [_name(row) for row in rows],
+        "Seeds": [Cell(str(len(row.runs)), len(row.runs)) for row in rows],
+    }
+    for name, _, title in notes.EFFORT:
+        if len(notes.trained_with(table, name)) > 1:
+            columns[title] = [_option(row.trained_with(name)) for row in rows]
+    columns |= {SCORES[key]: _scores(table, key) for key in table.metrics}
+    costs = {"Traffic": ("total_comm_bytes", size), "Time": ("seconds", duration)}
+    paid = [title for title, (key, _) in costs.items() if table.defines(key)]
+    for title in paid:
+        key, write = costs[title]
+        means = [Summary.of(row.values(key).values()).mean for row in rows]
+        columns[title] = [Cell(ABSENT if math.isnan(mean) else write(mean), mean) for mean in means]
+    said = notes.cautions(table) + notes.footnotes(rows) + notes.inequalities(table)
+    texts = [cell.text for key in table.metrics for cell in columns[SCORES[key]]]
+    if UNDEFINED in texts:
+        said.append(f"{UNDEFINED}: undefined, as there are no samples to score.")
+    if any("(n=" in text for text in texts):
+        said.append("(n=k): defined for only k of the seeds.")
+    if paid and any(row.first.backbone_source for row in rows):
+        said.append(
+            f"A + B is the head B on A's backbone; its {' and '.join(paid).lower()} "
+            f"leave{'s' * (len(paid) == 1)} out the training of A."
+        )
+    caption = f"{notes.description(table)} In %, {SPREAD}"
+    caption += f"; {' and '.join(paid).lower()}: the mean. " if paid else ". "
+    return _sheet(table.title, (caption + _RANKS * (len(rows) > 1)).strip(), columns, said)
+
+
+def comparisons(analysis: Analysis) -> Sheet | None:
+    """Lay out the differences from the baseline."""
+    if not (analysis.baseline and (found := analysis.comparisons)):
+        return None
+    by_row = split(found, lambda comparison: comparison.row)
+    paired = [len(_seeds(own[0].row) & _seeds(analysis.baseline)) for own in by_row]
+    columns = {
+        "Method": [_name(own[0].row) for own in by_row],
+        "Pairs": [Cell(str(count), count) for count in paired],
+    }
+    for index, key in enumerate(analysis.focus):
+        cells = [_differences(own[index], count) for own, count in zip(by_row, paired, strict=True)]
+        titles = (f"Δ {SCORES[key]}", f"95% interval, {SCORES[key]}", f"p, {SCORES[key]}")
+        columns |= {title: [line[i] for line in cells] for i, title in enumerate(titles)}
+    tests = sum(not math.isnan(comparison.p_holm) for comparison in found)
+    caption = (
+        f"The mean difference from {analysis.baseline.label}{notes.marks(analysis.baseline)} in "
+        "percentage points, paired by seed, with its t interval (not corrected). p is that of the "
+        f"two-sided paired t test, after Holm's correction for this table's "
+        f"{notes.counted(tests, 'test')}; bold is p < 0.05."
+    )
+    said = notes.cautions(analysis.table) + notes.footnotes(analysis.table.rows)
+    if tests < len(found):
+        said.append(f"{UNDEFINED}: a test needs two or more pairs whose differences vary.")
+    said.append(_limits(max(paired), pooled=analysis.table.pooled))
+    title = f"{analysis.table.title}: against {analysis.baseline.label}"
+    return _sheet(title, caption, columns, said)
+
+
+def training(analysis: Analysis) -> Sheet | None:
+    """Lay out the rounds to the target, beside the options in which methods differ."""
+    table, metric = analysis.table, SCORES[analysis.focus[0]]
+    if not (rows := [row for row in table.rows if row.runs and not row.first.backbone_source]):
+        return None
+    level = f"{100 * analysis.target:g}%"
+    columns = {
+        "Method": [_name(row) for row in rows],
+        f"Rounds to {level}": [_rounds(analysis.rounds_to_target(row)) for row in rows],
+    }
+    for name in notes.unequal_options(table):
+        columns[printable(name)] = [_option(row.options.get(name)) for row in rows]
+    caption = (
+        f"The rounds before the first evaluation with {metric} ≥ {level}, {SPREAD}. It is only as "
+        "exact as evaluations are frequent, and is given only if every seed got there."
+    )
+    return _sheet(f"{table.title}: training", caption, columns, notes.footnotes(rows))
+
+
+def overviews(analyses: Sequence[Analysis]) -> list[Sheet]:
+    """Put the tables side by side, one metric at a time. Nothing is averaged across them."""
+    cases = [(key, analysis.table) for analysis in analyses for key in analysis.focus]
+    groups = split(cases, lambda case: case[0])
+    return [_overview(own[0][0], [table for _, table in own]) for own in groups if len(own) > 1]
+
+
+def _overview(key: str, tables: list[Table]) -> Sheet:
+    counts = {len(row.runs) for table in tables for row in table.rows}
+    cells = {}
+    for table in tables:
+        for row, cell in zip(table.rows, _scores(table, key), strict=True):
+            needs_count = len(counts) > 1 and row.values(key) and "(n=" not in cell.text
+            text = cell.text + (f" (n={len(row.runs)})" if needs_count else "")
+            cells[table.title, row.label] = replace(cell, text=text, marks=notes.marks(row))
+    titles, labels = (list(dict.fromkeys(pair[i] for pair in cells)) for i in (0, 1))
+    grid = [[cells.get((title, label), Cell(ABSENT)) for label in labels] for title in titles]
+    if len(titles) > len(labels):
+        header, names = ["Setting", *labels], titles
+    else:
+        header, names, grid = ["Method", *titles], labels, [[*c] for c in zip(*grid, strict=True)]
+    over = notes.counted(min(counts), "seed") if len(counts) == 1 else "n seeds"
+    caption = (
+        f"In %, {SPREAD.replace('the seeds', over)}. A method's options may differ between "
+        "settings, and local epochs between methods: see each setting's table. In each setting, "
+        + _RANKS[0].lower()
+        + _RANKS[1:]
+    )
+    said = notes.footnotes(row for table in tables for row in table.rows)
+    warned = [(text, table.title) for table in tables for text in notes.cautions(table)]
+    said += [f"{listing(t for _, t in s)}: {s[0][0]}" for s in split(warned, lambda case: case[0])]
+    lines = [[Cell(name), *line] for name, line in zip(names, grid, strict=True)]
+    return Sheet(f"Overview: {SCORES[key]}", caption, header, lines, said)
+
+
+def size(count: float) -> str:
+    """Write bytes in decimal units."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def duration(seconds: float) -> str:
+    """Write a time in the unit that suits it."""
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _sheet(title: str, caption: str, columns: dict[str, list[Cell]], said: list[str]) -> Sheet:
+    lines = [list(line) for line in zip(*columns.values(), strict=True)]
+    return Sheet(title, caption, list(columns), lines, said)
+
+
+def _name(row: Row) -> Cell:
+    return Cell(row.label, marks=notes.marks(row))
+
+
+def _seeds(row: Row) -> set[int]:
+    return {run.seed for run in row.runs}
+
+
+def _option(value: object) -> Cell:
+    number = float(value) if isinstance(value, int | float) else math.nan
+    return Cell(ABSENT if value is None else show(value), number)
+
+
+def _scores(table: Table, key: str) -> list[Cell]:
+    """Means that print alike share a rank."""
+    summaries = [Summary.of(100 * v for v in row.values(key).values()) for row in table.rows]
+    printed = [round(summary.mean, 2) for summary in summaries if summary.n]
+    podium = sorted({*printed}, reverse=True)[:2] if len(printed) > 1 else []
+    cells = []
+    for row, summary in zip(table.rows, summaries, strict=True):
+        if not summary.n:
+            cells.append(Cell(UNDEFINED if row.runs else ABSENT))
+            continue
+        text = _spread(summary, 2) + f" (n={summary.n})" * (summary.n < len(row.runs))
+        mean = round(summary.mean, 2)
+        cells.append(Cell(text, summary.mean, podium.index(mean) + 1 if mean in podium else 0))
+    return cells
+
+
+def _spread(summary: Summary, decimals: int) -> str:
+    return f"{summary.mean:.{decimals}f}" + f" ± {summary.sd:.{decimals}f}" * (summary.n > 1)
+
+
+def _rounds(found: list[int | None]) -> Cell:
+    """A mean over only the seeds that got there would flatter the method."""
+    summary = Summary.of(rounds for rounds in found if rounds is not None)
+    if not found:
+        return Cell(ABSENT)
+    if summary.n < len(found):
+        return Cell(f"{summary.n} of {len(found)} seeds" if summary.n else "not reached")
+    return Cell(_spread(summary, 1), summary.mean)
+
+
+def _differences(comparison: Comparison, pairs: int) -> list[Cell]:
+    found, p = comparison.difference, comparison.p_holm
+    text = f"{100 * found.mean:+.2f}" + f" (n={found.n})" * (found.n < pairs)
+    mean = Cell(text if found.n else UNDEFINED, 100 * found.mean)
+    if math.isnan(p):
+        return [mean, Cell(UNDEFINED), Cell(UNDEFINED)]
+    return [
+        mean,
+        Cell(f"[{100 * found.low:+.2f}, {100 * found.high:+.2f}]", 100 * found.low),
+        Cell(f"{p:.3f}" if p >= 0.001 else "< 0.001", p, rank=int(p < 0.05)),
+    ]
+
+
+def _limits(pairs: int, *, pooled: bool) -> str:
+    if pairs < 2:
+        return "One seed cannot show whether a difference is more than chance."
+    few = (
+        f"{pairs} seeds can show little. The test assumes normally distributed differences, which "
+        f"{pairs} values cannot confirm; without that assumption, even a win on every seed gives "
+        f"p = {2 / 2**pairs:g}. "
+    )
+    same_data = " All seeds share one partition, so none of this need hold on another."
+    return (
+        few * (pairs < 6)
+        + "A large p does not show that two methods are equal."
+        + (same_data * (not pooled))
+    )

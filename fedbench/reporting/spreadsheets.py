@@ -1,0 +1,71 @@
+"""The numbers as CSV, unrounded, and as fractions like those of the run folders."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fedbench.reporting import notes
+from fedbench.reporting.analysis import Analysis
+from fedbench.reporting.grouping import Row, Table
+from fedbench.reporting.statistics import Summary
+
+_NAMES = ["setting", "label", "method", "backbone", "metric"]
+
+
+def results_csv(analyses: Sequence[Analysis]) -> bytes:
+    """Return a line for each row and metric."""
+    lines: list[list[Any]] = [[*_NAMES, "mean", "sample_sd", "n", "seeds"]]
+    lines[0] += ["local_epochs", "rounds", "notes"]
+    for analysis in analyses:
+        table = analysis.table
+        keys = [*dict.fromkeys(table.metrics + analysis.focus), "total_comm_bytes", "seconds"]
+        for row in table.rows:
+            rest = [
+                row.trained_with("local_epochs"),
+                row.trained_with("rounds"),
+                _notes(table, row),
+            ]
+            for key in keys:
+                values = row.values(key)
+                summary, seeds = Summary.of(values.values()), " ".join(map(str, values))
+                numbers = [summary.mean, summary.sd, summary.n, seeds]
+                lines.append([*_names(table, row), key, *numbers, *rest])
+    return _csv(lines)
+
+
+def comparisons_csv(analyses: Sequence[Analysis]) -> bytes:
+    """Return a line for each comparison with a baseline."""
+    lines: list[list[Any]] = [[*_NAMES, "baseline", "difference", "ci95_low", "ci95_high"]]
+    lines[0] += ["pairs", "p", "p_holm", "notes"]
+    for analysis in analyses:
+        for case in analysis.comparisons:
+            assert analysis.baseline
+            found, names = case.difference, _names(analysis.table, case.row)
+            numbers = [found.mean, found.low, found.high, found.n, found.p, case.p_holm]
+            said = _notes(analysis.table, case.row)
+            lines.append([*names, case.metric, analysis.baseline.label, *numbers, said])
+    return _csv(lines)
+
+
+def _names(table: Table, row: Row) -> list[str]:
+    return [table.title, row.label, row.first.method, row.first.backbone_source]
+
+
+def _notes(table: Table, row: Row) -> str:
+    return " ".join([*notes.cautions(table), *(f"{text}." for _, text in notes.remarks(row))])
+
+
+def _csv(lines: list[list[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(value) for value in line] for line in lines)
+    return text.getvalue().encode()
+
+
+def _inert(value: Any) -> Any:
+    """Leave an undefined number empty, and keep a spreadsheet from running a text."""
+    if isinstance(value, float) and math.isnan(value):
+        return ""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value

@@ -1,0 +1,67 @@
+"""Means over seeds, and paired comparisons."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+#: Differences of accuracies that are closer than this are equal, but for rounding.
+_ROUNDING = 1e-12
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The mean and the sample standard deviation of n values. NaN where there are too few."""
+
+    mean: float
+    sd: float
+    n: int
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Summary":
+        """Summarise `values`."""
+        x = np.array(list(values), dtype=np.float64)
+        mean = float(x.mean()) if len(x) else math.nan
+        return cls(mean, float(x.std(ddof=1)) if len(x) > 1 else math.nan, len(x))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The mean difference over n pairs, its 95% t interval, and the two-sided paired t test."""
+
+    mean: float
+    n: int
+    low: float = math.nan
+    high: float = math.nan
+    p: float = math.nan
+
+    @classmethod
+    def of(cls, ours: Mapping[int, float], theirs: Mapping[int, float]) -> "Difference":
+        """Pair the values by seed. Differences that do not vary give no estimate of the noise."""
+        gaps = [ours[seed] - theirs[seed] for seed in sorted(ours.keys() & theirs.keys())]
+        summary = Summary.of(gaps)
+        if not summary.sd > _ROUNDING:
+            return cls(summary.mean, summary.n)
+        test = stats.ttest_1samp(gaps, 0)
+        low, high = test.confidence_interval(0.95)
+        return cls(summary.mean, summary.n, float(low), float(high), float(test.pvalue))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjust p-values by Holm's step-down method. A NaN is no test, and stays."""
+    p = np.array(p_values, dtype=np.float64)
+    order = np.argsort(p)[: np.count_nonzero(~np.isnan(p))]
+    p[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)), 1)
+    return [float(value) for value in p]
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
+    """Return, from left to right, the points that no other dominates. Higher is better."""
+    front = [
+        index
+        for index, (x, y) in enumerate(points)
+        if not any(a >= x and b >= y and (a, b) != (x, y) for a, b in points)
+    ]
+    return sorted(front, key=lambda index: points[index])

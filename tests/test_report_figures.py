@@ -1,0 +1,139 @@
+"""What the figures show, read back from their lines and images."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from fedbench.reporting.analysis import analyse
+from fedbench.reporting.figures import clients, curves, drawings, scatter
+from fedbench.reporting.figures.style import house_style, save
+from fedbench.reporting.grouping import gather
+from tests.report_folders import CORRECT, UNSEEN, write_run
+
+
+@pytest.fixture(autouse=True)
+def style():
+    with house_style():
+        yield
+
+
+def analyses(root):
+    return analyse(gather(root).tables, (), None, 0.6)
+
+
+def points(axes, label):
+    (line,) = (line for line in axes.lines if line.get_label() == label)
+    return sorted(np.round(line.get_xydata(), 6).tolist())
+
+
+def test_the_front_holds_the_rows_that_none_betters(tmp_path):
+    for name, (local, unseen) in {"A": (0.9, 0.1), "B": (0.6, 0.6), "C": (0.5, 0.5)}.items():
+        for seed, luck in enumerate((-0.02, 0.02)):
+            write_run(tmp_path, name, seed, local + luck, metrics={UNSEEN: unseen})
+    (axes,) = scatter.trade_off(*analyses(tmp_path)).figure.axes
+    assert points(axes, "Method, on the Pareto front") == [[60, 60], [90, 10]]
+    assert points(axes, "Method") == [[50, 50]]
+    assert {text.get_text() for text in axes.texts if text.get_weight() == "bold"} == {"A", "B"}
+    bar = axes.collections[0].get_segments()[0]
+    assert bar[:, 0] == pytest.approx([90 - 8**0.5, 90 + 8**0.5])
+
+
+def test_28_crowded_labels_do_not_overlap(tmp_path):
+    random = np.random.default_rng(0)
+    for index in range(28):
+        local, unseen = random.normal(0.6, 0.004 if index < 14 else 0.1, 2)
+        write_run(tmp_path, f"FedYoYo + Head{index}", local=local, metrics={UNSEEN: unseen})
+    (axes,) = scatter.trade_off(*analyses(tmp_path)).figure.axes
+    boxes = [text.get_window_extent() for text in axes.texts]
+    assert len(boxes) == 28
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_a_head_pays_for_its_backbone(tmp_path):
+    backbone = write_run(tmp_path, local=0.5)
+    write_run(tmp_path, "CCVR", local=0.7, on=backbone, metrics={"total_comm_bytes": 1000})
+    write_run(tmp_path, "Local", local=0.9, metrics={"total_comm_bytes": 0})
+    drawing = scatter.traffic(*analyses(tmp_path))
+    axes = drawing.figure.axes[0]
+    assert points(axes, "Head on a backbone, on the Pareto front") == [[2_001_000, 70]]
+    assert points(axes, "Method, on the Pareto front") == [[2_000_000, 50]]
+    assert "no traffic or it is unknown: 1." in drawing.caption
+
+
+def test_a_curve_is_the_mean_after_so_many_rounds(tmp_path):
+    write_run(tmp_path, seed=1, curve=[0.1, 0.5, 0.8])
+    write_run(tmp_path, seed=2, curve=[0.3, 0.7, 0.8])
+    axes = curves.learning(*analyses(tmp_path)).figure.axes[0]
+    np.testing.assert_allclose(axes.lines[0].get_xydata(), [[5, 20], [10, 60], [11, 80]])
+    band = axes.collections[0].get_paths()[0].vertices
+    assert sorted({*band[band[:, 0] == 5, 1]}) == pytest.approx([20 - 200**0.5, 20 + 200**0.5])
+    assert [text.get_text() for text in axes.texts] == ["10"]
+
+
+def test_the_map_marks_unseen_and_rare_cells(tmp_path):
+    write_run(tmp_path)
+    axes = clients.class_maps(*analyses(tmp_path)).figure.axes[0]
+    np.testing.assert_allclose(axes.images[0].get_array(), 10 * CORRECT)
+    unseen, rare = ({(k, c) for c, k in line.get_xydata()} for line in axes.lines)
+    assert unseen == {(0, 1), (0, 3), (1, 0), (1, 2), (1, 3), (2, 3)}
+    assert rare == {(0, 0), (0, 2), (1, 1), (2, 0), (2, 2)}
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("Class", "Client")
+
+
+def test_the_spread_is_over_clients(tmp_path):
+    write_run(tmp_path)
+    _, unseen, rare = clients.spread(*analyses(tmp_path)).figure.axes
+    # Unseen: 1 of 20, 9 of 30, 3 of 10. Rare: 16 of 20, 9 of 10, 12 of 20.
+    for axes, (lowest, median, highest) in ((unseen, (5, 30, 30)), (rare, (60, 80, 90))):
+        assert axes.collections[1].get_segments()[0][:, 0] == pytest.approx([lowest, highest])
+        assert axes.lines[0].get_xdata() == pytest.approx([median])
+
+
+def test_the_straggler_grid_has_rates_down_and_data_across(tmp_path):
+    for column, data in enumerate(("iid", "niid")):
+        for rate in (0, 0.9):
+            for place, (name, mu) in enumerate([("FedAvg", 0), ("FedProx", 0), ("FedProx", 1)]):
+                curve = [(100 * column + 10 * rate + place) / 1000] * 3
+                where = {"setting": data, "data_digest": data, "goal": f"{rate}-{mu}"}
+                write_run(tmp_path, name, curve=curve, mu=mu, client_drop_rate=rate, **where)
+    accuracy, loss = curves.stragglers(analyses(tmp_path))
+    assert {
+        axes.get_title(): [round(line.get_ydata()[0], 6) for line in axes.lines]
+        for axes in accuracy.figure.axes
+    } == {
+        "iid: 0% stragglers": [0, 0.1, 0.2, 60],
+        "niid: 0% stragglers": [10, 10.1, 10.2, 60],
+        "iid: 90% stragglers": [0.9, 1, 1.1, 60],
+        "niid: 90% stragglers": [10.9, 11, 11.1, 60],
+    }
+    names = [text.get_text() for text in accuracy.figure.legends[0].texts]
+    assert names == ["FedAvg", "FedProx mu=0", "FedProx mu=1"]
+    assert loss.figure.axes[0].lines[0].get_ydata().tolist() == [2, 1.5, 1]
+
+
+def test_each_mu_gets_accuracy_and_loss(tmp_path):
+    for mu in (1, 0.01, 0.1):
+        write_run(tmp_path, "FedProx", curve=[mu] * 3, mu=mu, goal=str(mu))
+    (drawing,) = curves.mu_sweeps(*analyses(tmp_path))
+    assert [(a.get_title(), a.lines[0].get_ydata()[0]) for a in drawing.figure.axes[::2]] == [
+        ("FedProx mu=0.01", 1),
+        ("FedProx mu=0.1", 10),
+        ("FedProx mu=1", 100),
+    ]
+    assert {axes.get_ylabel() for axes in drawing.figure.axes[1::2]} == {"Training loss"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_every_figure_takes_any_name_and_carries_the_caveat(tmp_path):
+    for index in range(9):
+        name = rf"_$\nonsense{{${index}中" + "long" * 20 * (index % 2)
+        write_run(tmp_path, name, local=index / 10, caveat="a reconstruction")
+    with house_style():
+        found = list(drawings(*analyses(tmp_path)))
+        assert [d.name for d in found] == ["pareto", "curves", "traffic", "classes", "clients"]
+        for drawing in found:
+            assert "† a reconstruction." in drawing.figure.get_supxlabel()
+            assert save(drawing).png.startswith(b"\x89PNG")
