@@ -1,26 +1,142 @@
-"""Named sets of options, by setting and method, from configs/presets/."""
+"""Sets of options by setting and method: those in configs/presets/, or a TOML file like them."""
 
-import tomllib
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from fedbench.data.settings import configs_folder
+from fedbench.clients.options import ClientOptions
+from fedbench.config import RunOptions, aliases_of
+from fedbench.data.settings import configs_folder, find_setting, settings
 from fedbench.errors import InputError, listing, suggestion
+from fedbench.exports import exports
+from fedbench.files import expand, read_table
+from fedbench.strategies.base import StrategyOptions
+from fedbench.strategies.evaluation import EvaluationOptions
+
+FORMAT_VERSION = 1
+_KEYS = ("format_version", "extends", "all", "settings", "methods")
+#: These choose a preset's tables, so it cannot set them.
+_CHOOSERS = {"algorithm", "dataset", "preset"}
+#: A setting's defaults may have these too, so each must come under one name to replace them.
+_LONG_NAMES = {"gr": "global_rounds"} | {
+    alias.lstrip("-"): name
+    for owner in (RunOptions, EvaluationOptions, StrategyOptions, ClientOptions)
+    for name, field in owner.model_fields.items()
+    for alias in aliases_of(field)
+}
+_ROUNDS = ("rounds", "global_rounds")
+_LARGEST_FILE = 2**20  # bytes
+_Table = dict[str, Any]
 
 
-def preset_options(name: str, setting: str | None, method: str) -> dict[str, Any]:
-    """Return what the preset `name` sets for this run."""
+def preset_options(name: str, setting: str | None, method: str) -> _Table:
+    """Return what the preset `name` sets for this run, in the order in which it counts."""
+    options: _Table = {}
+    for path, preset in reversed(list(preset_chain(name))):
+        try:
+            tables = dict(_tables(preset))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        for owner in ((None, None), (None, setting), (method, None), (method, setting)):
+            for key, value in tables.get(owner, {}).items():
+                for earlier in _ROUNDS if key in _ROUNDS else (key,):
+                    options.pop(earlier, None)
+                options[key] = value
+    return options
+
+
+def preset_chain(name: str) -> Iterator[tuple[Path, _Table]]:
+    """Yield a preset's file and content, then those of the presets that it extends."""
+    folder, seen = Path(), set()
+    while True:
+        if (path := _locate(name, folder)) in seen:
+            raise InputError(f"the preset {path} extends itself")
+        seen.add(path)
+        preset = {_plain(key): value for key, value in read_table(path, _LARGEST_FILE).items()}
+        yield path, preset
+        if "extends" not in preset:
+            return
+        name, folder = str(preset["extends"]).strip(), path.parent
+
+
+def is_file(name: str) -> bool:
+    """Whether `--preset name` is a path."""
+    return name.lower().endswith(".toml")
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if is_file(name):
+        return (folder / expand(name)).resolve()
     files = {file.stem: file for file in sorted((configs_folder() / "presets").glob("*.toml"))}
     if name not in files:
         raise InputError(
-            f"--preset {name} is not one of {listing(files)}.{suggestion(name, files)}"
+            f"--preset {name} is neither a .toml file nor one of {listing(files)}."
+            f"{suggestion(name, files)}"
         )
-    preset = tomllib.loads(files[name].read_text(encoding="utf-8"))
-    own = preset.get("methods", {}).get(method, {})
-    layers = [
-        preset_options(preset["extends"], setting, method) if "extends" in preset else {},
-        preset.get("all", {}),
-        preset.get("settings", {}).get(setting, {}),
-        own,
-        own.get(setting, {}),
-    ]
-    return {key: v for layer in layers for key, v in layer.items() if not isinstance(v, dict)}
+    return files[name]
+
+
+def _tables(preset: _Table) -> Iterator[tuple[tuple[str | None, str | None], _Table]]:
+    """Yield each table under its (method, setting). One that could never apply is refused."""
+    if (version := preset.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"it has format_version {version!r}, and this fedbench reads 1")
+    for key in sorted(preset.keys() - {*_KEYS}):
+        hint = suggestion(key, _KEYS) or " Options for every run go under [all]."
+        raise InputError(f"a preset has {listing(_KEYS)}, but no {key!r}.{hint}")
+    yield (None, None), _options(preset.get("all", {}), "all")
+    for name, table in _table(preset.get("settings", {}), "settings").items():
+        yield (None, _setting(name)), _options(table, f"settings.{name}")
+    methods = _table(preset.get("methods", {}), "methods")
+    if len({*map(_method, methods)}) < len(methods):
+        raise InputError("two tables of [methods] are for the same method")
+    for name, table in methods.items():
+        own = dict(_table(table, f"methods.{name}"))
+        for inner in [key for key, value in own.items() if isinstance(value, dict)]:
+            place = f"methods.{name}.{inner}"
+            yield (_method(name), _setting(inner)), _options(own.pop(inner), place)
+        yield (_method(name), None), _options(own, f"methods.{name}")
+
+
+def _table(value: Any, place: str) -> _Table:
+    if not isinstance(value, dict):
+        raise InputError(f"{place} must be a table: [{place}]")
+    return value
+
+
+def _options(value: Any, place: str) -> _Table:
+    options: _Table = {}
+    for key, v in _table(value, place).items():
+        name = _LONG_NAMES.get(_plain(key), _plain(key))
+        if name in _CHOOSERS or isinstance(v, dict):
+            raise InputError(f"[{place}] cannot have {key!r}")
+        if name in options:
+            raise InputError(f"[{place}] has {name} twice")
+        options[name] = v.strip() if isinstance(v, str) else v
+    return options
+
+
+def _setting(name: str) -> str:
+    if not (setting := find_setting(name)):
+        raise InputError(f"there is no setting {name!r}.{suggestion(name, settings())}")
+    return setting.name
+
+
+def _method(name: str) -> str:
+    """Return the name of the method's class."""
+    if ":" in name:
+        return name.rpartition(":")[2]
+    known: dict[str, str] = {method.lower(): method for method in _builtin_names()}
+    if not (found := known.get(name.lower().replace("-", ""))):
+        hint = suggestion(name, known.values()) or ' Write a plug-in as "package.module:Class".'
+        raise InputError(f"there is no method {name!r}.{hint}")
+    return found
+
+
+@cache
+def _builtin_names() -> list[str]:
+    return list(exports("fedbench.strategies"))
+
+
+def _plain(key: str) -> str:
+    return key.strip().lstrip("-").replace("-", "_").lower()

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, dropout
 
-from fedbench.clients import FedRODClient
-from fedbench.clients.options import ClientOptions
-from fedbench.config import option
+from fedbench import option
+from fedbench.clients import ClientOptions, FedRODClient
 from fedbench.strategies import FedROD
 
 
@@ -25,7 +24,8 @@ def assigned_gpus():
 
 
 class FaultOptions(ClientOptions):
-    fault: str = option("", "what client 3 does in round 2, once for each file in `fuses`")
+    fault: str = option("", "what it does in round 2, once for each file in `fuses`")
+    culprit: int = option(3, "the client that does it")
     fuses: str = option("", "a folder")
     log: str = option("", "a folder in which each training call leaves a note")
 
@@ -55,7 +55,7 @@ class FaultyClient(FedRODClient):
                 "rate": self.rate,
             }
             Path(self.options.log, f"{self.step}-{self.client_id}").write_text(json.dumps(note))
-        due = (self.step, self.client_id) == (2, 3) and self.options.fuses
+        due = (self.step, self.client_id) == (2, self.options.culprit) and self.options.fuses
         if due and (fuse := next(Path(self.options.fuses).iterdir(), None)):
             fuse.unlink()
             self._misbehave(upload)
@@ -71,6 +71,8 @@ class FaultyClient(FedRODClient):
                 time.sleep(3600)
             case "nan":
                 upload["model"]["head.bias"][0] = np.nan
+            case "shape":
+                upload["model"]["head.bias"] = upload["model"]["head.bias"][:1]
             case "disk":
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             case "memory":

@@ -1,5 +1,6 @@
 """The 140 published commands, and the presets that stand for them."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -62,3 +63,51 @@ def test_a_run_takes_a_preset_and_flags_override_it(run):
     assert (config["tau"], config["local_epochs"], config["model"]) == (6, 2, "small-cnn")
     with pytest.raises(InputError, match="Did you mean equal-epochs"):
         run(preset="equal_epochs")
+
+
+def test_a_file_is_a_preset_and_may_extend_another(tmp_path):
+    manual = (ROOT / "docs" / "studies.md").read_text(encoding="utf-8")
+    (tmp_path / "base.toml").write_text(re.findall(r"```toml\n(.*?)```", manual, re.S)[-1])
+    mine = 'extends = "base.toml"\n[methods.fedprox]\nBatch-Size = 7'
+    (tmp_path / "mine.toml").write_text(mine, encoding="utf-16")
+
+    def values(algorithm, dataset):
+        found = job_of(f"-algo {algorithm} -data {dataset} --preset {tmp_path}/mine.toml")[
+            0
+        ].values()
+        return [found.get(key) for key in ("local_epochs", "eval_gap", "mu", "batch_size", "tau")]
+
+    assert values("FedProx", "c10d03") == [2, 10, 0.1, 7, None]
+    assert values("FedProx", "c10d01") == [2, 5, 0.05, 7, None]
+    assert values("FedLC", "c10d01") == [2, 5, None, 10, 6]
+
+
+def test_the_later_table_wins_however_an_option_is_spelt(tmp_path):
+    text = "[all]\nlr = 1\nglobal_rounds = 1\n[methods.FedAvg]\nlocal_learning_rate = 2\nrounds = 7"
+    (tmp_path / "p.toml").write_text(text)
+    job = job_of(f"--dataset digits --preset {tmp_path}/p.toml")[0]
+    assert (job.client.local_learning_rate, job.strategy.rounds) == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "cannot read"),
+        ("format_version = 2", "format_version 2"),
+        ("lr = 0.1", "go under .all."),
+        ("[method.FedAvg]", "Did you mean methods"),
+        ("[methods.FedAgv]", "Did you mean FedAvg"),
+        ("[methods.FedProx.digit]", "Did you mean digits"),
+        ("[settings.digits.FedAvg]", "cannot have 'FedAvg'"),
+        ("methods = ['FedAvg']", "must be a table"),
+        ("[all]\nalgorithm = 'FedROD'", "cannot have 'algorithm'"),
+        ("[all]\nroundz = 1", "Did you mean rounds"),
+        ("[all]\nlr = 1\nlocal_learning_rate = 2", "twice"),
+        ("extends = 'p.toml'", "extends itself"),
+    ],
+)
+def test_a_bad_preset_is_refused(text, message, tmp_path):
+    if text:
+        (tmp_path / "p.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        job_of(f"--dataset digits --preset {tmp_path}/p.toml")

@@ -21,7 +21,7 @@ from fedbench.storage.bundles import FolderStore
 from fedbench.strategies.base import Exchange
 from fedbench.training.tensors import load_weights
 from tests.methods.support import check
-from tests.stock import StockProxy
+from fedbench.contract.stock import StockProxy
 
 
 def tensor(values):

@@ -1,0 +1,96 @@
+"""`fedbench sweep STUDY`."""
+
+import re
+import sys
+from collections import Counter
+from contextlib import closing
+
+from filelock import FileLock
+from pydantic import field_validator
+
+from fedbench.cli import report
+from fedbench.config import Options, RunOptions, option
+from fedbench.errors import InputError, RunError, listing
+from fedbench.files import write_json
+from fedbench.runtime.console import Console
+from fedbench.study.file import shipped
+from fedbench.study.flags import read_command
+from fedbench.study.folders import state
+from fedbench.study.plan import Run, plan, shard
+from fedbench.study.runner import Outcome, Runner, preflight
+
+#: Of study.json.
+FORMAT_VERSION = 1
+
+
+class SweepOptions(Options):
+    """The flags that `sweep` adds."""
+
+    dry_run: bool = option(False, "print the plan, and write nothing")
+    shard: str = option("1/1", "I/N: run share I of N, counted from 1")
+
+    @field_validator("shard")
+    @classmethod
+    def _is_a_share(cls, text: str) -> str:
+        found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text, re.ASCII)
+        if not found or not 1 <= int(found[1]) <= int(found[2]):
+            raise ValueError("must be I/N, with I from 1 to N")
+        return text
+
+
+def main(argv: list[str]) -> None:
+    """Run what is left of a study, and end with its report."""
+    description = "Run a study: settings × methods × seeds. The same command continues it."
+    study, options = read_command("sweep", description, argv, SweepOptions)
+    if not argv or argv[0].startswith("-"):
+        raise InputError(f"first name a study: a .toml file, or one of {listing(shipped())}")
+    machine = study.machine()
+    console = Console(quiet=machine.quiet)
+    planned = plan(study, console.warn)
+    runs = shard(planned, *map(int, options.shard.split("/")))
+    share = f" of {len(planned)}" if len(runs) < len(planned) else ""
+    title = f"{study.name}: {len(runs)}{share} runs in {machine.output_root}"
+    if options.dry_run:
+        return _show(title, runs)
+    console.say(title)
+    preflight(runs, machine, console)
+    listed = {"format_version": FORMAT_VERSION, "name": study.name}
+    write_json(machine.output_root / "study.json", listed | {"runs": [r.name for r in planned]})
+    outcomes = _run(runs, machine, console)
+    failures = [outcome for outcome in outcomes if outcome.cause]
+    if len(failures) < len(outcomes):
+        pooled = ["--pool_partitions"] * any(run.data.follows_seed for run in planned)
+        with FileLock(machine.output_root / ".report.lock"):  # Shards take turns.
+            report.main([str(machine.output_root), *pooled])
+    if failures:
+        lines = (f"  {run.name}: {cause.splitlines()[0]}" for run, _, cause in failures)
+        raise RunError("\n".join([f"{len(failures)} of {len(runs)} runs did not finish:", *lines]))
+    return None
+
+
+def _show(title: str, runs: list[Run]) -> None:
+    states = [state(run) for run in runs]
+    print(title)
+    for run, found in zip(runs, states, strict=True):
+        after = f"  (on {run.backbone.folder.path.name})" if run.backbone else ""
+        print(f"{found:<12}{run.name}{after}")
+    if missing := dict.fromkeys(run.data.name for run in runs if not run.data.exists()):
+        print(f"To prepare: {listing(missing)}")
+    print(", ".join(f"{n} {found}" for found, n in Counter(states).items()))
+
+
+def _run(runs: list[Run], machine: RunOptions, console: Console) -> list[Outcome]:
+    outcomes = []
+    with closing(Runner(machine, console)) as runner:
+        for run in runs:
+            runner.add(run)
+        for outcome in runner.outcomes():
+            outcomes.append(outcome)
+            line = f"[{len(outcomes)}/{len(runs)}] {outcome.kind} {outcome.run.name}"
+            if outcome.cause:
+                print(f"{line}: {outcome.cause}", file=sys.stderr, flush=True)
+            elif outcome.kind == "finished":
+                console.say(line)
+    if kept := sum(outcome.kind == "kept" for outcome in outcomes):
+        console.say(f"{kept} of {len(runs)} runs were finished already.")
+    return outcomes

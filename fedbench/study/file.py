@@ -1,0 +1,230 @@
+"""A study: settings × methods × seeds, the options of its runs, and how its data is prepared."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+from pydantic.fields import FieldInfo
+
+from fedbench.config import Names, Options, RunOptions, option
+from fedbench.data.settings import configs_folder, find_setting, settings
+from fedbench.errors import InputError, listing, suggestion
+from fedbench.files import expand, read_table
+from fedbench.job import all_fields
+from fedbench.registry import builtin_methods, find_method, method_names
+from fedbench.strategies.base import Strategy
+from fedbench.study.tables import Table, by_long_name, split
+
+FORMAT_VERSION = 1
+#: Where and on what a study runs. These are the same for all its runs.
+MACHINE = (
+    *("output_root", "data_root", "device", "device_id", "runtime", "ray_address"),
+    *("workers", "threads", "quiet"),
+)
+#: The options of a run that a study says in another way.
+RESERVED = {
+    "algorithm": "list it in `methods`",
+    "dataset": "list it in `settings`",
+    "seed": "list it in `seeds`",
+    "backbone_ckpt": "name the method that trains it as `backbone`",
+}
+_KEYS = ("format_version", "settings", "methods", "seeds", "options", "prepare")
+_LABEL = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,59}"
+_LARGEST_FILE = 2**20  # bytes
+_Seeds = Annotated[
+    tuple[Annotated[int, Field(ge=0, lt=2**32)], ...],
+    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+]
+
+
+class Lists(Options):
+    """What a study multiplies."""
+
+    settings: Names = option(("digits",), "as a,b", "--dataset", "-data", min_length=1)
+    methods: Names = option(("FedAvg",), "as a,b", "--algorithm", "-algo", min_length=1)
+    seeds: _Seeds = option((1,), "as 1,2,3", "--seed", min_length=1)
+
+    @field_validator("*")
+    @classmethod
+    def _each_once(cls, items: tuple[Any, ...]) -> tuple[Any, ...]:
+        if len(set(items)) < len(items):
+            raise ValueError("has an entry twice")
+        return tuple(item.strip() if isinstance(item, str) else item for item in items)
+
+
+@dataclass(frozen=True)
+class Study:
+    """Its tables are as the file has them, and `flags` override them all."""
+
+    name: str
+    lists: Lists = field(default_factory=Lists)
+    options: Table = field(default_factory=dict)
+    prepare: Table = field(default_factory=dict)
+    flags: Table = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, source: str) -> "Study":
+        """Read a TOML file or a shipped study, and check the names of its tables and keys."""
+        path = _locate(source)
+        table = read_table(path, _LARGEST_FILE)
+        with within(str(path)):
+            keys = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+            _check_keys(keys)
+            study = cls(
+                re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip(".-")[:40] or "study",
+                Lists.parse({key: keys[key] for key in Lists.model_fields if key in keys}),
+                keys.get("options", {}),
+                keys.get("prepare", {}),
+            )
+            study._check_tables()
+        return study
+
+    def algorithm(self, label: str) -> str:
+        """Return the `--algorithm` of an entry of `methods`: itself, unless it names a variant."""
+        own = {key.lower(): value for key, value in self._table(label).items()}
+        return str(own.get("algorithm", label))
+
+    def method(self, label: str) -> type[Strategy]:
+        """Return the method of an entry of `methods`."""
+        try:
+            return find_method(self.algorithm(label))
+        except InputError:
+            if self.algorithm(label) != label or ":" in label:
+                raise
+            names = [*method_names(), *split(self.options)[1]]
+            raise InputError(
+                f"there is no method {label!r}.{suggestion(label, names)} A variant needs a table "
+                f"[options.{label}] with its `algorithm`."
+            ) from None
+
+    def fields(self) -> dict[str, FieldInfo]:
+        """Return every option that a run could have, those of the study's plug-ins included."""
+        methods = dict.fromkeys(map(self.method, self.lists.methods))
+        return {name: f for method in methods for name, f in all_fields(method).items()}
+
+    def layers(self, method: str, setting: str) -> Iterator[Table]:
+        """Yield the options of these runs by long name. A later table overrides an earlier one."""
+        fields, own = self.fields() | all_fields(self.method(method)), self._table(method)
+        for_both = (t for name, t in split(own)[1].items() if proper(name) == proper(setting))
+        for table in (self.options, self._table(setting), own, *for_both, self.flags):
+            yield by_long_name(split(table)[0], fields)
+
+    def machine(self) -> RunOptions:
+        """Return where and on what the study runs."""
+        given = by_long_name(split(self.options)[0], self.fields()) | self.flags
+        usual = {"output_root": Path("results", self.name)}
+        return RunOptions.parse(usual | {name: given[name] for name in MACHINE if name in given})
+
+    def _table(self, name: str) -> Table:
+        tables = split(self.options)[1]
+        return next((table for key, table in tables.items() if proper(key) == proper(name)), {})
+
+    def _check_tables(self) -> None:
+        fields = self.fields()
+        shared, tables = split(self.options)
+        prepared = split(self.prepare)[1]
+        for label in prepared:
+            if find_setting(label) or not re.fullmatch(_LABEL, label):
+                raise InputError(f"[prepare.{label}] needs a short, plain name that no setting has")
+        if self.prepare and not prepared:
+            raise InputError("[prepare] needs a table [prepare.NAME], with NAME in `settings`")
+        if len({*map(proper, tables)}) < len(tables):
+            raise InputError("two tables of [options] are for the same method or setting")
+        data = {*map(proper, self.lists.settings), *prepared, *settings()}
+        with within("[options]"):
+            _check_options(shared, fields, for_all=True)
+        for name, table in tables.items():
+            with within(f"[options.{name}]"):
+                if proper(name) in data:
+                    _check_options(table, fields)
+                else:
+                    self._check_method(name, table, data)
+
+    def _check_method(self, name: str, table: Table, data: set[str]) -> None:
+        known = [*data, *method_names()]
+        if self.algorithm(name) == name and ":" not in name and proper(name) not in known:
+            raise InputError(
+                f"it is no method, no setting, and no variant with an `algorithm`."
+                f"{suggestion(name, known)}"
+            )
+        fields = all_fields(self.method(name))
+        if self.algorithm(name) != name and not re.fullmatch(_LABEL, name):
+            raise InputError("a variant's name can have letters, digits and _.- only")
+        own, by_setting = split(table)
+        _check_options({key: v for key, v in own.items() if key.lower() != "algorithm"}, fields)
+        for setting, values in by_setting.items():
+            if proper(setting) not in data:
+                raise InputError(f"there is no setting {setting!r}.{suggestion(setting, data)}")
+            _check_options(values, fields)
+
+
+def shipped() -> dict[str, Path]:
+    """Return the studies that come with fedbench."""
+    return {file.stem: file for file in sorted((configs_folder() / "studies").glob("*.toml"))}
+
+
+def proper(name: str) -> str:
+    """Spell a setting's or a built-in method's name in our way. Any other name stays."""
+    if setting := find_setting(name):
+        return setting.name
+    if ":" not in name and name not in builtin_methods():
+        plain = name.lower().replace("-", "")
+        return next((known for known in builtin_methods() if known.lower() == plain), name)
+    return name
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say where the bad input is."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _locate(source: str) -> Path:
+    if source.lower().endswith(".toml"):
+        return expand(source)
+    if source not in (names := shipped()):
+        raise InputError(
+            f"{source} is neither a .toml file nor one of {listing(names)}."
+            f"{suggestion(source, names)}"
+        )
+    return names[source]
+
+
+def _check_keys(keys: Table) -> None:
+    if (version := keys.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"it has format_version {version!r}, and this fedbench reads 1")
+    of_a_run = all_fields(find_method("FedAvg"))
+    for key, value in keys.items():
+        if key in of_a_run and key not in RESERVED:
+            raise InputError(f"{key} is an option of a run: put it under [options]")
+        if key not in _KEYS:
+            hint = f" To give it, {RESERVED[key]}." if key in RESERVED else suggestion(key, _KEYS)
+            raise InputError(f"a study has {listing(_KEYS)}, but no {key!r}.{hint}")
+        if key in ("options", "prepare") and not isinstance(value, dict):
+            raise InputError(f"{key} must be a table: [{key}]")
+        if key in Lists.model_fields and not isinstance(value, list):
+            raise InputError(f"{key} must be a list, as in {key} = [...]")
+    if "methods" not in keys:
+        raise InputError('it needs a line such as methods = ["FedAvg"], above its first table')
+
+
+def _check_options(table: Table, fields: Mapping[str, FieldInfo], *, for_all: bool = False) -> None:
+    for key, value in table.items():
+        if key.lower() in _KEYS:
+            raise InputError(f"{key} must come above the study's first table")
+        if isinstance(value, dict):
+            raise InputError(f"it cannot hold a table {key!r}; write [options.METHOD.SETTING]")
+    for name, value in by_long_name(table, fields).items():
+        if name in RESERVED:
+            raise InputError(f"it cannot have {name}: {RESERVED[name]}")
+        if name in MACHINE and not for_all:
+            raise InputError(f"{name} is the same for the whole study: put it under [options]")
+        if name in (*MACHINE, "goal") and isinstance(value, list):
+            raise InputError(f"{name} cannot be a list")

@@ -1,0 +1,46 @@
+"""The command line that `sweep` and `tune` share: `[STUDY] FLAGS`."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from fedbench.arguments import Parser
+from fedbench.config import Options
+from fedbench.errors import listing
+from fedbench.study.file import MACHINE, RESERVED, Lists, Study, shipped
+from fedbench.study.tables import Table
+
+T = TypeVar("T", bound=Options)
+
+
+def read_command(command: str, description: str, argv: list[str], own: type[T]) -> tuple[Study, T]:
+    """Return the study under the flags, and the command's `own` options."""
+    flags = list(argv)
+    named = flags and not flags[0].startswith("-")
+    study = Study.read(flags.pop(0)) if named else Study(command)
+    # Which flags exist depends on the methods.
+    first = Parser(command, add_help=False)
+    first.add_argument("--methods", "--algorithm", "-algo")
+    if (methods := first.parse_known_args(flags)[0].methods) is not None:
+        lists = Lists.parse({"methods": methods})
+        fields = study.fields() | replace(study, lists=lists).fields()
+    else:
+        fields = study.fields()
+    fields = {name: field for name, field in fields.items() if name not in RESERVED}
+    parser = Parser(
+        f"fedbench {command}",
+        f"{description} STUDY is a TOML file, or one of {listing(shipped())}. "
+        "--settings, --methods and --seeds replace its lists, and any flag of `fedbench run` "
+        "overrides its options. The output root is by default results/<the study's name>.",
+        usage="%(prog)s STUDY [FLAGS]",
+    )
+    parser.add_options(own.model_fields | Lists.model_fields | fields, fields.keys() - {*MACHINE})
+    given: Table = {}
+    for name, value in parser.read(flags).pairs:
+        given.pop(name, None)  # The order counts, as between --rounds and --global_rounds.
+        given[name] = value
+    ours, picked = (
+        {name: given.pop(name) for name in options.model_fields if name in given}
+        for options in (own, Lists)
+    )
+    lists = Lists.parse(dict(study.lists) | picked)
+    return replace(study, lists=lists, flags=given), own.parse(ours)

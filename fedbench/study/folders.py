@@ -1,0 +1,73 @@
+"""What a run's folder already holds. A run with other options is set aside, never destroyed."""
+
+from collections.abc import Callable, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from fedbench.runtime.console import Console
+from fedbench.runtime.experiment import Experiment
+from fedbench.storage.run_folder import read_json
+from fedbench.study.plan import Run
+
+#: Hidden, so that reports pass over it.
+SUPERSEDED = ".superseded"
+State = Literal["new", "unfinished", "finished", "changed", "unchecked"]
+
+
+def load(run: Run) -> Experiment:
+    """Open the run's data and its backbone, which must exist."""
+    return Experiment.load(run.pairs, Console(quiet=True), run.data.opened)
+
+
+def state(run: Run) -> State:
+    """Look without writing anything. Refuse a folder that holds something other than our run."""
+    run.folder.check({}, resume=True)
+    if not (stored := run.folder.stored_config()):
+        return "new"
+    if not run.data.exists():
+        return "unchecked"
+    if run.backbone and state(run.backbone) != "finished":
+        return "changed"
+    if _differences(stored, load(run).identity()):
+        return "changed"
+    return "finished" if run.folder.finished else "unfinished"
+
+
+def settle(run: Run, say: Callable[[str], None]) -> None:
+    """Leave in the run's folder this very run, or nothing. Its backbone must be settled first.
+
+    If the run was set aside earlier, it comes back.
+    """
+    folder, attic = run.folder, run.job.run.output_root / SUPERSEDED / run.name
+    folder.check({}, resume=True)
+    if not (folder.config.exists() or attic.exists()):
+        return
+    identity = None if run.backbone and not run.backbone.folder.finished else load(run).identity()
+    if (stored := folder.stored_config()) and (changes := _differences(stored, identity)):
+        with folder.claim():
+            place = next(attic / str(n) for n in count(1) if not (attic / str(n)).exists())
+            attic.mkdir(parents=True, exist_ok=True)
+            folder.path.rename(place)
+        say(f"{run.name} has changed ({'; '.join(changes)}). The old run is now {place}")
+    if not folder.path.exists() and (earlier := _find(attic, identity)):
+        folder.path.parent.mkdir(parents=True, exist_ok=True)
+        earlier.rename(folder.path)
+        folder.tidy()
+        say(f"{run.name} is back from {earlier}")
+
+
+def _find(attic: Path, identity: Mapping[str, Any] | None) -> Path | None:
+    configs = sorted(attic.glob("*/config.json"))
+    return next((c.parent for c in configs if not _differences(read_json(c), identity)), None)
+
+
+def _differences(stored: Mapping[str, Any], identity: Mapping[str, Any] | None) -> list[str]:
+    """A head has no identity until its backbone is finished."""
+    if identity is None or stored.get("backbone_sha256") != identity.get("backbone_sha256"):
+        return ["its backbone"]
+    return [
+        "its data" if key == "data_digest" else f"{key} {stored.get(key)} → {value}"
+        for key, value in identity.items()
+        if stored.get(key) != value
+    ]

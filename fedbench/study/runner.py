@@ -1,0 +1,126 @@
+"""Bring runs to their end: skip, resume or start each, and fit heads after their backbone."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Literal, NamedTuple
+
+from fedbench.config import RunOptions
+from fedbench.errors import InputError
+from fedbench.runtime.console import Console
+from fedbench.runtime.job_pool import JobPool, Task, job_pool
+from fedbench.runtime.resources import Allocation
+from fedbench.runtime.tracking import require_tracker
+from fedbench.study.file import within
+from fedbench.study.folders import load, settle, state
+from fedbench.study.plan import Run
+
+
+class Outcome(NamedTuple):
+    """How a run ended. One that was finished already is `kept`; `cause` says why one is not."""
+
+    run: Run
+    kind: Literal["kept", "finished", "failed", "blocked"]
+    cause: str = ""
+
+
+def preflight(runs: Sequence[Run], machine: RunOptions, console: Console) -> None:
+    """Prepare the data, and refuse now what would otherwise fail hours later."""
+    if not machine.ray_address:
+        Allocation.of(machine)
+    elif machine.runtime != "ray":
+        raise InputError(f"--ray_address is for --runtime ray, not {machine.runtime}")
+    for run in runs:
+        run.folder.check({}, resume=True)
+        require_tracker(run.job.run.track)
+    for data in dict.fromkeys(run.data for run in runs):
+        data.provide(machine.output_root, console)
+    reviewed = set()
+    for run in runs:
+        with within(run.name):
+            kind = run.data.name, run.folder.path.name  # One seed stands for the others.
+            if not run.backbone and kind not in reviewed and state(run) != "finished":
+                reviewed.add(kind)
+                experiment = load(run)
+                for warning in experiment.review(experiment.model()):
+                    console.warn(warning)
+
+
+class Runner:
+    """Takes runs at any time. Workers start only if one of them needs work."""
+
+    def __init__(self, machine: RunOptions, console: Console) -> None:
+        self._machine, self._console = machine, console
+        self._stack = ExitStack()
+        self._pool: JobPool | None = None
+        self._ready: deque[Run] = deque()
+        self._running: dict[Task, Run] = {}
+        self._heads: dict[Run, list[Run]] = defaultdict(list)
+        self._ended: deque[Outcome] = deque()
+        #: The runs that were added, and whether each that has ended is finished.
+        self._fates: dict[Run, bool | None] = {}
+
+    def add(self, run: Run) -> None:
+        """Take a run, and its backbone. From here on, no other run lies in its folder."""
+        if run in self._fates:
+            return
+        self._fates[run] = None
+        if run.backbone:
+            self.add(run.backbone)
+        self._admit(run)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        """Yield each run as it ends, until none is left."""
+        while self._ended or self._ready or self._running:
+            if self._ended:
+                yield self._ended.popleft()
+                continue
+            pool = self._pool = self._pool or self._open()
+            while self._ready:
+                run = self._ready.popleft()
+                self._running[task := Task(run.name, run.pairs, run.folder, run.log)] = run
+                pool.submit(task, first=run.backbone is not None)
+            task, cause = pool.next_outcome()
+            self._review(self._running.pop(task), cause)
+
+    def close(self) -> None:
+        """Stop the workers. What they were running can be resumed."""
+        self._stack.close()
+
+    def _open(self) -> JobPool:
+        data = {run.data.opened[1].path for run in self._fates}
+        return self._stack.enter_context(job_pool(self._machine, data, self._console.say))
+
+    def _admit(self, run: Run) -> None:
+        backbone = run.backbone
+        try:
+            settle(run, self._console.say)
+        except (InputError, OSError) as error:
+            return self._end(Outcome(run, "failed", str(error)))
+        if backbone and self._fates[backbone] is None:
+            self._heads[backbone].append(run)
+        elif backbone and not self._fates[backbone]:
+            self._end(Outcome(run, "blocked", f"its backbone {backbone.name} failed"))
+        elif run.folder.finished:
+            self._end(Outcome(run, "kept"))
+        else:
+            self._ready.append(run)
+        return None
+
+    def _review(self, run: Run, cause: str | None) -> None:
+        """Pass on the run's warnings, and make sure that it is the run that was planned."""
+        try:
+            for line in run.log.read_text("utf-8", "replace").splitlines():
+                if line.startswith("warning: "):
+                    self._console.warn(line.removeprefix("warning: "))
+            if cause is None and state(run) != "finished":
+                cause = "its data or its preset changed on the way, or differ on its node"
+        except (InputError, OSError) as error:
+            cause = cause or str(error)
+        self._end(Outcome(run, "finished") if cause is None else Outcome(run, "failed", cause))
+
+    def _end(self, outcome: Outcome) -> None:
+        self._fates[outcome.run] = not outcome.cause
+        self._ended.append(outcome)
+        for head in self._heads.pop(outcome.run, []):
+            self._admit(head)

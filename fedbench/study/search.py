@@ -1,0 +1,136 @@
+"""One method's search: which options, which values next, and the trials so far."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from fedbench.config import search_of
+from fedbench.errors import needs_extra
+from fedbench.files import write_json
+from fedbench.job import method_options
+from fedbench.randomness import derive_seed
+from fedbench.storage.run_folder import read_json
+from fedbench.study.folders import load
+from fedbench.study.plan import TRAINING, Run
+from fedbench.study.tables import Table, digest
+
+#: Random trials before Optuna's TPE starts to model the scores.
+_RANDOM_TRIALS = 5
+_DIGITS = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Values of the searched options, and their mean score. One that diverged has none."""
+
+    values: Table
+    score: float | None
+
+    @property
+    def rank(self) -> float:
+        """What is maximised."""
+        return -math.inf if self.score is None else self.score
+
+
+def tunable(run: Run) -> dict[str, FieldInfo]:
+    """Return the options that declare a range, and that this run reads."""
+    method = run.job.method
+    unread = {*method.client.ignores, *(TRAINING if run.backbone else ())}
+    if run.data.opened[1].manifest.target is None:
+        unread.add("target_learning_rate")
+    fields = (item for owner in method_options(method) for item in owner.model_fields.items())
+    return {name: f for name, f in sorted(fields) if search_of(f) and name not in unread}
+
+
+def fingerprint(run: Run) -> str:
+    """Stand for all that a run's result depends on, whether or not its backbone exists yet."""
+    if not run.backbone:
+        return digest(load(run).identity())
+    job = run.job
+    parts = [part.model_dump(mode="json") for part in (job.evaluation, job.strategy, job.client)]
+    own = job.run.model_dump(mode="json", include={"algorithm", "global_test", "fast_path"})
+    return digest([fingerprint(run.backbone), own, *parts])
+
+
+def import_optuna() -> Any:
+    """Return the module."""
+    with needs_extra("tune", "optuna", "fedbench tune"):
+        import optuna
+    return optuna
+
+
+class Search:
+    """A trial runs once for each seed. An option that the study or a flag gives is not searched."""
+
+    def __init__(self, runs: Sequence[Run], metric: str, root: Path) -> None:
+        self.runs, self.name = runs, runs[0].label
+        given = runs[0].options
+        self.space = {name: f for name, f in tunable(runs[0]).items() if name not in given}
+        ranges = {name: search_of(field) for name, field in self.space.items()}
+        # The data's digest covers its test labels. It finds earlier trials, and steers nothing.
+        key = digest([[*map(fingerprint, runs)], ranges, metric])
+        self._file = root / f"{runs[0].algorithm}-{key}.json"
+        self._scratch = self._file.with_suffix("")
+        stored = read_json(self._file)["trials"] if self._file.exists() else []
+        self.trials = [Trial(**trial) for trial in stored]
+
+    def propose(self) -> Table:
+        """Return the next values: a function of the seed and of the trials so far, and no more."""
+        job = self.runs[0].job
+        if not self.trials:
+            return {name: job.values()[name] for name in self.space}
+        optuna = import_optuna()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        space = {name: _distribution(optuna, field) for name, field in self.space.items()}
+        seed = derive_seed(job.strategy.seed, f"tune {job.method.__name__}", len(self.trials), 0)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed % 2**32)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        for trial in self.trials:  # The defaults may lie outside the ranges.
+            if all(_within(trial.values[name], field) for name, field in self.space.items()):
+                done = {"params": trial.values, "distributions": space, "value": trial.rank}
+                study.add_trial(optuna.trial.create_trial(**done))
+        asked = study.ask(space).params
+        return {name: _rounded(asked[name], field) for name, field in self.space.items()}
+
+    def runs_of(self, values: Table) -> list[Run]:
+        """Return the runs that score these values."""
+        options = values | {"output_root": self._scratch, "goal": f"trial{len(self.trials) + 1}"}
+        return [replace(run, options=run.options | options) for run in self.runs]
+
+    def record(self, trial: Trial) -> None:
+        """Keep the score, and delete the runs."""
+        self.trials.append(trial)
+        write_json(self._file, {"trials": [*map(asdict, self.trials)]})
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def best(self, budget: int) -> Trial:
+        """Return the first of the best among the first `budget` trials."""
+        return max(self.trials[:budget], key=lambda trial: trial.rank)
+
+
+def _distribution(optuna: Any, field: FieldInfo) -> Any:
+    search, kinds = search_of(field), optuna.distributions
+    if not isinstance(search, tuple):
+        return kinds.CategoricalDistribution(search)
+    whole = int in (field.annotation, *get_args(field.annotation))
+    low, high = search
+    kind = kinds.IntDistribution if whole else kinds.FloatDistribution
+    return kind(low, high, log=low > 0 and high / low > 10 - 1e-9)
+
+
+def _within(value: Any, field: FieldInfo) -> bool:
+    if isinstance(search := search_of(field), tuple):
+        return value is not None and search[0] <= value <= search[1]
+    return value in (search or ())
+
+
+def _rounded(value: Any, field: FieldInfo) -> Any:
+    """Keep as many digits as a paper would print."""
+    if isinstance(value, float) and isinstance(search := search_of(field), tuple):
+        return float(min(max(float(f"{value:.{_DIGITS}g}"), search[0]), search[1]))
+    return value

@@ -1,0 +1,169 @@
+"""Search every method with one budget, on samples held out of the clients' training data."""
+
+import re
+import shutil
+import statistics
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from filelock import FileLock, Timeout
+
+from fedbench.config import RunOptions
+from fedbench.errors import InputError, RunError, listing
+from fedbench.runtime.console import Console, percent
+from fedbench.storage.run_folder import read_json
+from fedbench.study.file import Study, proper
+from fedbench.study.plan import Run, plan
+from fedbench.study.runner import Outcome, Runner, preflight
+from fedbench.study.search import Search, Trial, fingerprint
+from fedbench.study.tables import Table
+
+#: Hidden, so that reports pass over it.
+FOLDER = ".tuning"
+HOLDOUT = 0.2
+#: The failures that a trial's values can cause. Any other, such as a full disk, is no score.
+_DIVERGED = re.compile(r"not finite|features do not vary|LinAlgError|infs or NaNs")
+_NEVER = 10**9
+_LOCK_PATIENCE = 3  # seconds
+
+
+def tune(study: Study, metric: str, budget: int, console: Console) -> list[Search]:
+    """Return each method's search, with `budget` trials or more. Heads follow their backbones."""
+    machine = study.machine()
+    root = machine.output_root / FOLDER
+    by_method = _by_method(study, console)
+    lock = FileLock(root / "lock", timeout=_LOCK_PATIENCE)
+    preflight([run for runs in by_method.values() for run in runs], machine, console)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is tuning in {machine.output_root}") from None
+    try:
+        with closing(Runner(machine, Console(quiet=True))) as runner:
+            tuner = _Tuner(runner, metric, budget, console)
+            searches = {
+                label: Search(runs, metric, root)
+                for label, runs in by_method.items()
+                if not runs[0].backbone
+            }
+            tuner.complete(list(searches.values()))
+            trained: dict[str, Run] = {}
+            heads = {
+                label: Search(
+                    [_on_its_choice(run, searches, budget, trained) for run in runs], metric, root
+                )
+                for label, runs in by_method.items()
+                if runs[0].backbone
+            }
+            tuner.complete(list(heads.values()))
+        shutil.rmtree(root / "backbones", ignore_errors=True)
+    finally:
+        lock.release()
+    return [(searches | heads)[label] for label in by_method]
+
+
+def _by_method(study: Study, console: Console) -> dict[str, list[Run]]:
+    """Return each method's runs, one for each seed. A preset has one place for a method."""
+    runs = plan(study, console.warn)
+    if len(names := dict.fromkeys(run.data.name for run in runs)) > 1:
+        raise InputError(f"tune one setting at a time: --settings picks from {listing(names)}")
+    found = {
+        label: [_held_out(run, study.machine()) for run in runs if run.label == label]
+        for label in map(proper, study.lists.methods)
+    }
+    for label, own in found.items():
+        alike = [run for others in found.values() for run in others]
+        alike = [run for run in alike if run.job.method is own[0].job.method]
+        if len(alike) > len(study.lists.seeds):
+            raise InputError(
+                f"the study has several kinds of {label} run, and a preset can hold one: "
+                f"{listing(dict.fromkeys(run.folder.path.name for run in alike))}. Pick one with "
+                "--methods, --backbone, or the flag of an option that the study varies."
+            )
+    return found
+
+
+def _held_out(run: Run, machine: RunOptions) -> Run:
+    """Return the run as trials have it: blind to test data, and writing as little as it can."""
+    options: Table = {"holdout": run.job.run.holdout or HOLDOUT, "goal": "trial"}
+    options |= {"output_root": machine.output_root / FOLDER / "backbones"}
+    options |= {"save_predictors": False, "ckpt_every": 0, "track": "none", "dissimilarity": False}
+    if run.job.run.select == "last":
+        options["eval_gap"] = _NEVER
+    backbone = run.backbone and _held_out(run.backbone, machine)
+    return replace(run, options=run.options | options, backbone=backbone)
+
+
+def _on_its_choice(
+    head: Run, searches: dict[str, Search], budget: int, trained: dict[str, Run]
+) -> Run:
+    """Put a head on the backbone that the preset will give it. Heads share one such run."""
+    assert head.backbone
+    search = searches.get(head.backbone.label)
+    chosen = head.backbone.with_options(search.best(budget).values if search else {})
+    key = fingerprint(chosen)
+    return replace(head, backbone=trained.setdefault(key, chosen.with_options({"goal": key})))
+
+
+class _Tuner:
+    """A search's trials follow one another, so the number of workers changes none of them."""
+
+    def __init__(self, runner: Runner, metric: str, budget: int, console: Console) -> None:
+        self._runner, self._metric, self._budget, self._console = runner, metric, budget, console
+        self._open: dict[Search, tuple[Table, dict[Run, Outcome | None]]] = {}
+
+    def complete(self, searches: Sequence[Search]) -> None:
+        """Run these searches side by side, until each has had its trials."""
+        for search in searches:
+            done = f"; {len(search.trials)} trials are done already" * bool(search.trials)
+            self._console.say(
+                f"{search.name}: searching {listing(search.space) or 'nothing'}{done}"
+            )
+            self._advance(search)
+        for outcome in self._runner.outcomes():
+            owner = self._search_of(outcome.run)
+            diverged = outcome.kind == "failed" and _DIVERGED.search(outcome.cause.splitlines()[0])
+            if outcome.cause and not (diverged and owner):
+                raise RunError(f"{outcome.run.label}: {outcome.cause}")
+            if owner:
+                values, outcomes = self._open[owner]
+                outcomes[outcome.run] = outcome
+                if len(ended := [*filter(None, outcomes.values())]) == len(outcomes):
+                    self._record(owner, Trial(values, self._score(ended)))
+                    self._advance(owner)
+        for search in searches:
+            if search.best(self._budget).score is None:
+                raise RunError(f"every trial of {search.name} diverged: give it more --trials")
+
+    def _search_of(self, run: Run) -> Search | None:
+        """A backbone's run belongs to none."""
+        return next((search for search, (_, runs) in self._open.items() if run in runs), None)
+
+    def _advance(self, search: Search) -> None:
+        """Start the next trial whose values are new."""
+        self._open.pop(search, None)
+        while len(search.trials) < (self._budget if search.space else 1):
+            values = search.propose()
+            if earlier := next((trial for trial in search.trials if trial.values == values), None):
+                self._record(search, earlier)
+                continue
+            runs = search.runs_of(values)
+            self._open[search] = values, dict.fromkeys(runs)
+            for run in runs:
+                self._runner.add(run)
+            return
+
+    def _score(self, outcomes: Sequence[Outcome]) -> float | None:
+        if any(outcome.cause for outcome in outcomes):
+            return None
+        found = [read_json(outcome.run.folder.metrics) for outcome in outcomes]
+        if any(metrics.get(self._metric) is None for metrics in found):
+            raise InputError(f"--metric {self._metric} is undefined on these held-out samples")
+        return statistics.fmean(metrics[self._metric] for metrics in found)
+
+    def _record(self, search: Search, trial: Trial) -> None:
+        search.record(trial)
+        values = " ".join(f"{name}={value}" for name, value in trial.values.items())
+        score = "diverged" if trial.score is None else f"{percent(trial.score, 2)}%"
+        self._console.say(f"{search.name} trial {len(search.trials)}: {score}  {values}".rstrip())
