@@ -13,7 +13,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/fedbench run --goal demo_$$(date +%Y%m%d_%H%M%S)
+	$(BIN)/fedbench sweep demo
 
 test: install
 	$(PYTEST) -m 'not slow'

@@ -11,13 +11,14 @@ import torch
 from flwr.client import NumPyClient
 from torch import Tensor, nn
 
+import fedbench
 from fedbench.clients.options import ClientOptions
 from fedbench.config import options_class
 from fedbench.data.samples import ClientData, Samples
 from fedbench.errors import RunError
 from fedbench.heads import Heads
 from fedbench.messages import EVALUATE, GRADIENT, Array, Bundle, Key, Scalar
-from fedbench.models.model import Model
+from fedbench.models.model import Model, as_model
 from fedbench.randomness import derive_seed, seeded
 from fedbench.scoring import gradient, score
 from fedbench.state import PrivateState, Stateful, StateStore
@@ -29,6 +30,8 @@ from fedbench.training.optimizers import SGD, Adam, Optimizer
 from fedbench.training.pipelines import PIPELINES
 from fedbench.training.tensors import load_weights, to_tensor
 from fedbench.training.workspace import Workspace
+
+__all__ = ["Client", "ClientOptions", "private"]
 
 T = TypeVar("T", bound=Stateful)
 
@@ -78,7 +81,7 @@ class Client(NumPyClient):
         self.options = options_class(type(self)).parse(options)  # type: ignore[assignment]
         if data.is_target:
             self.options = self.options.of_target()
-        self._workspace = model if isinstance(model, Workspace) else Workspace(model)
+        self._workspace = model if isinstance(model, Workspace) else Workspace(as_model(model))
         self._store = FolderStore(Path(store)) if isinstance(store, str | os.PathLike) else store
         self.model, self.initial_model = self._workspace.model, self._workspace.initial
         self.device, self.dtype = self._workspace.device, self._workspace.dtype
@@ -197,6 +200,7 @@ class Client(NumPyClient):
         """Tell the server who this is: Flower's own node ids are random."""
         cuda = self.device.type == "cuda"
         return {
+            Key.VERSION: fedbench.__version__,
             "client_id": self.client_id,
             "num_samples": len(self.data.train),
             "is_target": self.data.is_target,

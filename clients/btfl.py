@@ -123,10 +123,10 @@ class BTFLOptions(ClientOptions):
     """BTFL's own options."""
 
     btfl_q_level: int = option(2, "q: the levels of a quantised feature", ge=2, le=4)
-    btfl_kb: float = option(1.0, "κ: λ stays between 1/(1 + κ) and 1 + κ", gt=0)
+    btfl_kb: float = option(1.0, "κ: λ stays between 1/(1 + κ) and 1 + κ", gt=0, search=(0.5, 8))
     btfl_sigma: float = option(0.01, "σ: the weight of the L1 penalty on features", ge=0)
     btfl_update_condition: float = option(5.0, "the a + b above which the prior shrinks", gt=0)
-    btfl_personal_lr: float = option(0.01, "the personal head's rate", gt=0)
+    btfl_personal_lr: float = option(0.01, "the personal head's rate", gt=0, search=(0.001, 0.1))
     btfl_personal_epochs: int = option(1, "passes that train the personal head, in a round", ge=0)
     btfl_ent_norm: float = option(math.log(100), "h₀: the shared head's reference entropy", gt=0)
 

@@ -48,8 +48,14 @@ def source_share(theta: float, k: float) -> float:
 class FedDAFClientOptions(AdaptingOptions):
     """FedDAF's own options."""
 
-    k: float = option(5.0, "how sharply the source model's share falls with the angle")
-    mu: float = option(0.001, "μ: the weight of the target's proximal term", "-mu", ge=0)
+    k: float = option(
+        5.0,
+        "how sharply the source model's share falls with the angle",
+        search=[-10, -5, -1, 0, 1, 5, 10],
+    )
+    mu: float = option(
+        0.001, "μ: the weight of the target's proximal term", "-mu", ge=0, search=(1e-4, 1)
+    )
 
 
 class FedDAFClient(AdaptingClient):

@@ -56,7 +56,9 @@ def updating_twice(model: nn.Module) -> Iterator[None]:
 class FedDrPlusOptions(ClientOptions):
     """FedDr+'s own option, and its defaults for SGD."""
 
-    drp_beta: float = option(0.9, "β: the share of dot regression in the loss", ge=0, le=1)
+    drp_beta: float = option(
+        0.9, "β: the share of dot regression in the loss", ge=0, le=1, search=(0.5, 1)
+    )
     momentum: float = default("momentum", 0.9)
     weight_decay: float = default("weight_decay", 1e-5)
 

@@ -43,8 +43,8 @@ class FedETFOptions(ClientOptions):
 
     etf_personalization_rounds: int = option(20, "alternations in the personalisation", ge=0)
     etf_personalization_inner_steps: int = option(3, "passes in each half of one", ge=0)
-    etf_proto_lr: float = option(0.1, "the rate for the frame", ge=0)
-    etf_proj_lr: float = option(0.05, "the rate for the projection", ge=0)
+    etf_proto_lr: float = option(0.1, "the rate for the frame", ge=0, search=(0.01, 0.5))
+    etf_proj_lr: float = option(0.05, "the rate for the projection", ge=0, search=(0.005, 0.5))
     momentum: float = default("momentum", 0.9)
     weight_decay: float = default("weight_decay", 5e-4)
 

@@ -51,7 +51,7 @@ def batch_sizes(n: int, size: int) -> list[int]:
 class FedFAOptions(ClientOptions):
     """FedFA's own options. Its clients keep nothing between rounds, and drop no sample."""
 
-    fedfa_mu: float = option(0.1, "μ: the weight of the anchor loss", ge=0)
+    fedfa_mu: float = option(0.1, "μ: the weight of the anchor loss", ge=0, search=(0.01, 1))
     fedfa_anchor_momentum: float = option(
         0.5, "λ: the share of an anchor that a pass keeps", ge=0, le=1
     )

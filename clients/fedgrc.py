@@ -31,8 +31,12 @@ class NormGuard(Options):
 class CGRLOptions(NormGuard, SASPOptions):
     """Consensus-guided representation learning. The flags are the authors'; their roles, ours."""
 
-    cgrl_lambda_dir: float = option(1.0, "λ_dir: the weight of the direction loss", ge=0)
-    cgrl_lambda_rad: float = option(1.0, "λ_rad: the weight of the radius loss", ge=0)
+    cgrl_lambda_dir: float = option(
+        1.0, "λ_dir: the weight of the direction loss", ge=0, search=(0.1, 10)
+    )
+    cgrl_lambda_rad: float = option(
+        1.0, "λ_rad: the weight of the radius loss", ge=0, search=(0.1, 10)
+    )
     cgrl_beta: float = option(1.0, "β: the strength of the label-prior correction", ge=0)
     cgrl_temperature: float = option(0.1, "τ: the temperature of the cosines", gt=0)
     cgrl_warmup: int = option(50, "rounds over which ω ramps up to 1", ge=1)

@@ -19,7 +19,7 @@ __all__ = ["FedLCClient"]
 class FedLCOptions(ClientOptions):
     """FedLC's own options."""
 
-    tau: float = option(1.0, "τ: the scale of the margins", "-tau", ge=0)
+    tau: float = option(1.0, "τ: the scale of the margins", "-tau", ge=0, search=(0.1, 10))
     lc_missing_cap: float = option(10000.0, "the margin of a class that the client lacks", ge=0)
 
 

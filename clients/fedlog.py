@@ -21,7 +21,7 @@ __all__ = ["FedLogClient"]
 class FedLogOptions(ClientOptions):
     """FedLog's own options. It trains with Adam, so it ignores those of SGD."""
 
-    flog_lr: float = option(5e-4, "Adam's rate for the backbone", gt=0)
+    flog_lr: float = option(5e-4, "Adam's rate for the backbone", gt=0, search=(1e-4, 0.01))
     flog_stat_batch_size: int = option(100, "accepted for the reference's sake; no effect", ge=1)
 
 

@@ -21,7 +21,9 @@ __all__ = ["FedRepClient"]
 class FedRepOptions(ClientOptions):
     """FedRep's own option."""
 
-    plocal_epochs: int = option(1, "passes that train the head, in a round", "-ple", ge=0)
+    plocal_epochs: int = option(
+        1, "passes that train the head, in a round", "-ple", ge=0, search=(1, 10)
+    )
 
 
 class FedRepClient(BackboneClient):

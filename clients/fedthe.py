@@ -86,9 +86,15 @@ class FedTHEOptions(ClientOptions):
     """FedTHE's own options."""
 
     the_steps: int = option(20, "the most Adam steps on a test batch", ge=0)
-    the_alpha: float = option(0.1, "α: the weight of a new feature in the history", ge=0, le=1)
-    the_beta: float = option(0.1, "β: the weight of a feature against the history", ge=0, le=1)
-    the_personal_lr: float = option(0.01, "the private head's rate; Adam's is 10 times it", gt=0)
+    the_alpha: float = option(
+        0.1, "α: the weight of a new feature in the history", ge=0, le=1, search=(0, 0.5)
+    )
+    the_beta: float = option(
+        0.1, "β: the weight of a feature against the history", ge=0, le=1, search=(0, 0.5)
+    )
+    the_personal_lr: float = option(
+        0.01, "the private head's rate; Adam's is 10 times it", gt=0, search=(0.001, 0.1)
+    )
     the_personal_epochs: int = option(1, "passes that train the private head, in a round", ge=1)
 
 

@@ -49,7 +49,7 @@ def vacant_loss(z: Tensor, teacher: Tensor, vacant: Tensor) -> Tensor:
 class FedVLSOptions(ClientOptions):
     """FedVLS's own option, and its default momentum."""
 
-    lamda: float = option(1.0, "λ: the weight of the distillation", "-lam", ge=0)
+    lamda: float = option(1.0, "λ: the weight of the distillation", "-lam", ge=0, search=(0.01, 2))
     momentum: float = default("momentum", 0.9)
 
 

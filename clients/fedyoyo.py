@@ -68,8 +68,10 @@ class FedYoYoOptions(ClientOptions):
 
     yoyo_warmup: int = option(50, "rounds over which the distillation ramps up", ge=0)
     yoyo_gamma: float = option(0.1, "γ: the prior's pull to the local shares, a step", ge=0, le=1)
-    yoyo_tau: float = option(1.5, "τ: the strength of the logit adjustment", ge=0)
-    yoyo_kd_weight: float = option(4.0, "λ: the weight of the distillation", ge=0)
+    yoyo_tau: float = option(
+        1.5, "τ: the strength of the logit adjustment", ge=0, search=(0.5, 2.5)
+    )
+    yoyo_kd_weight: float = option(4.0, "λ: the weight of the distillation", ge=0, search=(0.5, 8))
     yoyo_kd_temp: float = option(1.5, "T: its temperature", gt=0)
     asd_aug: Literal["trivial", "minimal"] = option("trivial", "the pair of views")
 

@@ -114,7 +114,7 @@ class HPFLOptions(ClientOptions):
     """HPFL's own options. It ignores those of ordinary local training."""
 
     hpfl_head_epochs: int = option(10, "passes that train a plug-in", ge=1)
-    hpfl_head_lr: float = option(0.1, "a plug-in's rate", gt=0)
+    hpfl_head_lr: float = option(0.1, "a plug-in's rate", gt=0, search=(0.001, 1))
     hpfl_head_batch_size: int = option(128, "a plug-in's batch size", ge=1)
     hpfl_head_momentum: float = option(0.0, "a plug-in's momentum", ge=0, lt=1)
     hpfl_head_weight_decay: float = option(1e-4, "a plug-in's weight decay", ge=0)

@@ -28,7 +28,11 @@ class MOONOptions(SteppingOptions):
     """MOON's own options, and its default momentum."""
 
     mu: float = option(
-        0.001, "μ: the weight of the term; the authors tune it up to 10", "-mu", ge=0
+        0.001,
+        "μ: the weight of the term; the authors tune it up to 10",
+        "-mu",
+        ge=0,
+        search=(0.001, 10),
     )
     temperature: float = option(0.5, "T", gt=0)
     loss: Literal["contrastive", "l2norm", "only_contrastive"] = option(

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from torch import nn
 
-from fedbench.config import Options, aliases_of, option
+from fedbench.config import Options, aliases_of, option, search_of
 from fedbench.errors import InputError
 from fedbench.models.model import smallest_batch
 
@@ -15,7 +15,7 @@ class ClientOptions(Options):
     local_epochs: int = option(1, "passes over the client's data in a round", "-ls", ge=1)
     batch_size: int = option(10, "samples in a training step", "-lbs", ge=1)
     optimizer: Literal["sgd", "adam", "amsgrad"] = option("sgd", "what takes the steps")
-    local_learning_rate: float = option(0.005, "its rate", "-lr", ge=0)
+    local_learning_rate: float = option(0.005, "its rate", "-lr", ge=0, search=(0.001, 0.5))
     momentum: float = option(0.0, "the momentum of SGD", "-mom", ge=0, lt=1)
     weight_decay: float = option(0.0, "decay of every parameter", "-wd", ge=0)
     learning_rate_decay: bool = option(
@@ -30,7 +30,9 @@ class ClientOptions(Options):
         "none", "crop and flip; those and a rotation; or a resized crop, a flip and colour jitter"
     )
     target_batch_size: int | None = option(None, "the batch size of a target client", ge=1)
-    target_learning_rate: float | None = option(None, "the rate of a target client", ge=0)
+    target_learning_rate: float | None = option(
+        None, "the rate of a target client", ge=0, search=(0.0001, 0.1)
+    )
     same_initial: bool = option(
         True, "false: in round 0 each client starts from a model of its own"
     )
@@ -70,8 +72,9 @@ class ClientOptions(Options):
         return self.shortest_batch(model)
 
 
-def default(name: str, value: Any) -> Any:
-    """Declare one of these options again, with a method's own default."""
+def default(name: str, value: Any, **changes: Any) -> Any:
+    """Declare one of these options again, with a method's own default, or its own `search`."""
     field = ClientOptions.model_fields[name]
     limits = {key: getattr(rule, key) for rule in field.metadata for key in rule.__slots__}
-    return option(value, str(field.description), *aliases_of(field), **limits)
+    kept = limits | {"search": search_of(field)}
+    return option(value, str(field.description), *aliases_of(field), **kept | changes)

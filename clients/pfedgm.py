@@ -61,7 +61,9 @@ def navigator(means: Tensor, bias: Tensor) -> Affine:
 class pFedGMOptions(ClientOptions):  # noqa: N801
     """pFedGM's own options, and its defaults for federated SGD."""
 
-    pfedgm_lambda: float = option(1.0, "λ: the weight of the prototype term", ge=0)
+    pfedgm_lambda: float = option(
+        1.0, "λ: the weight of the prototype term", ge=0, search=(0.1, 10)
+    )
     pfedgm_cov_mode: Literal["grad", "identity"] = option(
         "grad", "learn each class's diagonal precision, or fix it at 1"
     )
@@ -73,7 +75,7 @@ class pFedGMOptions(ClientOptions):  # noqa: N801
     pfedgm_proto_ema: float = option(0.9, "the share of a prototype that a step keeps", ge=0, le=1)
     pfedgm_aug: int = option(0, "1: crop and flip in federated training", ge=0, le=1)
     pfedgm_local_epochs: int = option(5, "passes of SGD in the personalisation", ge=0)
-    pfedgm_p_lr: float = option(0.05, "their rate", gt=0)
+    pfedgm_p_lr: float = option(0.05, "their rate", gt=0, search=(0.005, 0.5))
     pfedgm_lbfgs_iter: int = option(10, "iterations in a call of L-BFGS", ge=1)
     pfedgm_lbfgs_rounds: int = option(5, "calls of L-BFGS", ge=0)
     pfedgm_lbfgs_lr: float = option(0.05, "its initial step", gt=0)

@@ -44,7 +44,9 @@ class ScaledAffine(Head):
 class SASPOptions(ClientOptions):
     """Support-adaptive shrinkage personalization."""
 
-    sasp_m0: float = option(64.0, "m₀: the shared mean counts as this many samples", gt=0)
+    sasp_m0: float = option(
+        64.0, "m₀: the shared mean counts as this many samples", gt=0, search=(1, 1000)
+    )
     sasp_prior: bool = option(True, "add the log prior ln π, which the authors do not mention")
     grc_feature_batch_size: int = option(256, "accepted for the reference's sake; no effect", ge=1)
 

@@ -10,17 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedbench.cli.niid_data import get_partition_dict
+    from fedbench.config import option
     from fedbench.data.samples import ClientData, Samples
     from fedbench.errors import InputError, RunError
+    from fedbench.heads import Affine, Heads
+    from fedbench.messages import Bundle
     from fedbench.models.model import Model
     from fedbench.reporting.frame import load_results
     from fedbench.runtime.launch import RunResult, run
     from fedbench.serving.predictor import FedGRCPredictor, Predictor
+    from fedbench.training.tensors import load_weights, weights_of
 
 __version__ = "0.1.0"
 __all__ = [
+    "Affine",
+    "Bundle",
     "ClientData",
     "FedGRCPredictor",
+    "Heads",
     "InputError",
     "Model",
     "Predictor",
@@ -29,10 +36,19 @@ __all__ = [
     "Samples",
     "get_partition_dict",
     "load_results",
+    "load_weights",
+    "option",
     "run",
+    "weights_of",
 ]
 
 _HOMES = {
+    "option": "config",
+    "Bundle": "messages",
+    "Affine": "heads",
+    "Heads": "heads",
+    "load_weights": "training.tensors",
+    "weights_of": "training.tensors",
     "ClientData": "data.samples",
     "Samples": "data.samples",
     "InputError": "errors",

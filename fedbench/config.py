@@ -184,9 +184,6 @@ class RunOptions(ModelOptions):
     )
     runtime: Literal["ray", "inline", "flower"] = option("ray", "what carries the messages")
     ray_address: str | None = option(None, "HOST:PORT of a Ray cluster to run on, or `auto`")
-    min_replies: int | None = option(
-        None, "in a deployment, go on without absent nodes while this many answer", ge=1
-    )
     node_timeout: float = option(
         600.0, "in a deployment, the seconds to wait for a node that is away", gt=0
     )
@@ -196,5 +193,7 @@ class RunOptions(ModelOptions):
     threads: int = option(1, "threads of each worker; changes the rounding", ge=1, le=1024)
     fast_path: bool = option(True, "rewrite the model into an equal, faster form")
     resume: bool = option(False, "continue the run if it is unfinished")
-    track: Literal["none", "tensorboard", "wandb"] = option("none", "also log each evaluation there")
+    track: Literal["none", "tensorboard", "wandb"] = option(
+        "none", "also log each evaluation there"
+    )
     quiet: bool = option(False, "print warnings only")

@@ -61,6 +61,11 @@ def each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+def toml_text(text: object) -> str:
+    """Return a TOML string."""
+    return json.dumps(str(text), ensure_ascii=False)
+
+
 def partial_path(path: Path) -> Path:
     """Return an unused name beside `path`, under which to build it."""
     return path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")

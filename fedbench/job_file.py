@@ -19,12 +19,13 @@ _PARAMETERS: dict[str, dict[str, str | None]] = {
 _HYPERPARAMETERS = {
     "max_round_num": ("rounds", 10),
     "client_num": ("clients_per_round", 1),
+    "threshold_client_num": ("min_replies", None),
     "evaluate_interval": ("eval_gap", 2),
     "save_interval": ("ckpt_every", 5),
 }
 _DEPLOYMENT = {
     *("host", "port", "clients", "model_path", "task_entry", "scripts", "datasets", "resource"),
-    *("extender", "parameters", "ssl", "threshold_client_num", "round_timeout"),
+    *("extender", "parameters", "ssl", "round_timeout"),
 }
 
 

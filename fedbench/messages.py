@@ -46,8 +46,13 @@ class Bundle:
     def unpack(cls, flat: Sequence[Array], scalars: Mapping[str, Scalar]) -> "Bundle":
         """Undo `pack`."""
         if _LAYOUT not in scalars:
-            raise ValueError("this message does not come from a fedbench strategy or client")
+            raise ValueError(
+                "this message does not come from a fedbench strategy or client. One of Flower's "
+                "own strategies must be wrapped in EvaluationStrategy."
+            )
         layout: dict[str, list[str]] = json.loads(str(scalars[_LAYOUT]))
+        if len(flat) != (expected := sum(map(len, layout.values()))):
+            raise ValueError(f"the message names {expected} arrays, and holds {len(flat)}")
         arrays = iter(flat)
         groups = {
             group: dict(zip(names, islice(arrays, len(names)), strict=True))
@@ -59,6 +64,8 @@ class Bundle:
 class Key:
     """The scalars that the base strategy and the base client exchange."""
 
+    #: The release that a client runs, among its properties.
+    VERSION = "fedbench.version"
     PHASE = "fedbench.phase"
     STEP = "fedbench.step"
     SEED = "fedbench.seed"

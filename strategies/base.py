@@ -16,15 +16,18 @@ from flwr.server.strategy import Strategy as FlowerStrategy
 from fedbench.clients.base import Client
 from fedbench.clients.options import ClientOptions
 from fedbench.config import Options, option, options_class
-from fedbench.errors import InputError, RoundError, RunError
+from fedbench.errors import InputError, RoundError, RunError, listing
 from fedbench.messages import TRAIN, Array, Bundle, Key, Scalar
-from fedbench.models.model import Model
+from fedbench.models.model import Model, as_model
 from fedbench.parameters import ArrayParameters
 from fedbench.randomness import derive_seed
-from fedbench.strategies.replies import Reply
-from fedbench.strategies.roster import Roster, Sampler
+from fedbench.strategies.attendance import Attendance
+from fedbench.strategies.replies import Reply, check_shapes, not_finite
+from fedbench.strategies.roster import Result, Roster, Sampler
 from fedbench.strategies.stragglers import Stragglers
 from fedbench.training.tensors import weights_of
+
+__all__ = ["Exchange", "Strategy", "StrategyOptions"]
 
 Instruction = tuple[ClientProxy, Parameters, dict[str, Scalar]]
 #: A target is in every `sample`; `sources` are the sample without it. `scored` is the target if
@@ -46,6 +49,9 @@ class StrategyOptions(Options):
     )
     weighting: Literal["size", "uniform"] = option(
         "size", "`uniform` gives all clients one weight where the method would use sample counts"
+    )
+    min_replies: int | None = option(
+        None, "go on without nodes that are away, as long as this many answer", ge=1
     )
     seed: int = option(1, "fixes the initial model, sampling and shuffles", ge=0, lt=2**32)
 
@@ -96,12 +102,16 @@ class Strategy(FlowerStrategy):
     def __init__(self, model: Model, num_clients: int, **options: Any) -> None:
         self.options = options_class(type(self)).parse(options)  # type: ignore[assignment]
         self.num_clients = num_clients
+        # Plain clients bring any kind of module.
+        plain = self.accepts_plain_clients and not isinstance(model, Model)
+        self.num_classes = None if plain else as_model(model).head.out_features
         given = self.options
         self.sampler = Sampler(num_clients, given.join_ratio, given.seed, given.clients_per_round)
         rate = 0 if self.client.pools_data else given.client_drop_rate
         self.stragglers = Stragglers(self.sampler, rate, given.seed)
         #: Known once the clients have introduced themselves.
         self.target: int | None = None
+        self.attendance = Attendance(given.min_replies)
         self.state = self.initial_state(model)
         #: The tag of each client's last accepted state, for those that have any.
         self.tags: dict[int, str] = {}
@@ -132,6 +142,11 @@ class Strategy(FlowerStrategy):
         if partial and client.local_epochs < 2:
             raise InputError("--straggler_policy partial needs --local_epochs 2 or more")
         return []
+
+    @property
+    def accepts_plain_clients(self) -> bool:
+        """Whether any `NumPyClient` will do that takes and returns the model's state dict."""
+        return False
 
     def random(self, purpose: str) -> np.random.Generator:
         """Return a generator that depends on the seed and `purpose` alone."""
@@ -180,7 +195,7 @@ class Strategy(FlowerStrategy):
         """Address each client's download. Equal downloads share one `Parameters`, sent once."""
         packed: dict[tuple[int, ...], Parameters] = {}
         instructions = []
-        for k in self.roster.longest_first(client_ids):
+        for k in self.roster.longest_first({*client_ids} - self.attendance.gone):
             arrays, scalars = self.download(exchange, k).pack()
             parameters = packed.setdefault(tuple(map(id, arrays)), ArrayParameters.of(arrays))
             scalars[Key.PHASE], scalars[Key.STEP] = exchange.phase, exchange.step
@@ -188,12 +203,29 @@ class Strategy(FlowerStrategy):
             instructions.append((self.roster.nodes[k], parameters, scalars))
         return instructions
 
+    def in_client_order(
+        self,
+        exchange: Exchange,
+        results: Sequence[tuple[ClientProxy, Result]],
+        failures: Sequence[object],
+    ) -> list[tuple[int, Result]]:
+        """Sort results by client id. A failure, which Flower would pass over, stops the run."""
+        by_id = {self.roster.id_of(node): result for node, result in results}
+        if missing := sorted({*self.participants(exchange)} - by_id.keys()):
+            if self.target in missing or not self.attendance.suffices(len(by_id)):
+                cause = failures[0] if failures else "no reply"
+                raise RoundError(exchange, f"client {listing(missing)}", cause)
+            once = [e.phase for e in self.exchanges].count(exchange.phase) == 1
+            self.attendance.note(exchange, missing, for_good=once and exchange.clients == "all")
+        return sorted(by_id.items())
+
     # Resume points.
 
     def snapshot(self) -> Bundle:
         """Return all that `restore` needs. Until the next one, clients keep the states it names."""
         self._resumable_tags = dict(self.tags)
         own = {"fedbench.run": self._run_id, "fedbench.tags": json.dumps(self.tags)}
+        own["fedbench.absences"] = json.dumps(self.attendance.absences)
         return Bundle({**self.state.scalars, **own}, **self.state.groups)
 
     def restore(self, snapshot: Bundle) -> None:
@@ -203,12 +235,13 @@ class Strategy(FlowerStrategy):
         tags = json.loads(str(self.state.scalars.pop("fedbench.tags")))
         self.tags = {int(k): tag for k, tag in tags.items()}
         self._resumable_tags = dict(self.tags)
+        self.attendance.absences = json.loads(str(self.state.scalars.pop("fedbench.absences")))
 
     # Flower's side.
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """Wait for all clients and learn who is who."""
-        self.roster = Roster(client_manager, self.num_clients)
+        self.roster = Roster(client_manager, self.num_clients, plain=self.accepts_plain_clients)
         self.target = self.roster.target
         if self.needs_target and self.target is None:
             raise InputError(f"{type(self).__name__} needs one client whose data `is_target`")
@@ -240,18 +273,19 @@ class Strategy(FlowerStrategy):
     ) -> tuple[Parameters, dict[str, Scalar]]:
         """Hand the replies to the method in client order, and accept their states."""
         exchange = self.exchange(server_round)
-        asked = self.participants(exchange)
-        ordered = self.roster.in_client_order(results, failures, asked, str(exchange))
+        ordered = self.in_client_order(exchange, results, failures)
         uniform = self.options.weighting == "uniform"
-        replies = [Reply(client_id, result, uniform) for client_id, result in ordered]
+        names = tuple(self.state["model"]) if self.roster.plain else None
+        replies = [Reply(client_id, result, uniform, names) for client_id, result in ordered]
+        check_shapes(replies, self.state, exchange)
         try:
             getattr(self, f"after_{exchange.phase}")(replies)
-            if name := _not_finite(self.state):
+            if name := not_finite(self.state):
                 raise RoundError(exchange, "the server", f"its {name} is not finite")
         except Exception:
             # Only now look for a culprit: a pass over every reply costs as much as the average.
             for reply in replies:
-                if name := _not_finite(reply.upload):
+                if name := not_finite(reply.upload):
                     culprit = f"client {reply.client_id}"
                     raise RoundError(exchange, culprit, f"its {name} is not finite") from None
             raise
@@ -275,15 +309,12 @@ class Strategy(FlowerStrategy):
         """Report nothing."""
         return None, {}
 
-    def evaluate(self, server_round: int, parameters: Parameters) -> None:
-        """Do nothing: the server has no data."""
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        """Report nothing: the server has no data."""
+        return None
 
     def _model_parameters(self) -> Parameters:
         arrays: list[Array] = list(self.state["model"].values())
         return ArrayParameters.of(arrays)
-
-
-def _not_finite(bundle: Bundle) -> str | None:
-    """Name the first array that holds NaN or infinity."""
-    named = ((g, name, a) for g, arrays in bundle.groups.items() for name, a in arrays.items())
-    return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)

@@ -63,7 +63,7 @@ def logistic_regression(virtual: Array) -> tuple[Array, Array]:
 class CCVROptions(HeadOptions):
     """CCVR's own option."""
 
-    ccvr_per: int = option(200, "M: virtual features of each class", ge=1)
+    ccvr_per: int = option(200, "M: virtual features of each class", ge=1, search=(50, 2000))
 
 
 class CCVR(LinearHeadStrategy):

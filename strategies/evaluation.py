@@ -1,5 +1,6 @@
 """The benchmark's evaluation, around any method's strategy."""
 
+import math
 from dataclasses import fields
 from typing import Any
 
@@ -10,9 +11,11 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as FlowerStrategy
 
 from fedbench.config import Options, option
+from fedbench.errors import InputError, RoundError
 from fedbench.messages import EVALUATE, TRAIN, Scalar
 from fedbench.metrics import Counts, Evaluation, Table, compute_metrics
 from fedbench.strategies.base import Exchange, Strategy
+from fedbench.strategies.foreign import Foreign
 
 __all__ = ["EvaluationStrategy"]
 
@@ -32,14 +35,21 @@ class EvaluationStrategy(FlowerStrategy):
     `evaluations` with its counts. Where one client is a target, it alone is scored.
 
     Args:
-        strategy: the method.
+        strategy: the method, or one of Flower's own strategies. That one needs `FedAvgClient`
+            on the nodes, and the options `model`, `num_clients`, `rounds` and perhaps `seed`.
         **options: `eval_gap` and `rare_class_k`.
     """
 
     options: EvaluationOptions
 
-    def __init__(self, strategy: Strategy, **options: Any) -> None:
-        self.strategy = strategy
+    def __init__(self, strategy: FlowerStrategy, **options: Any) -> None:
+        if not isinstance(strategy, Strategy):
+            own = {key: options.pop(key) for key in Foreign.ARGUMENTS if key in options}
+            strategy = Foreign.around(strategy, own)
+        if strategy.num_classes is None:
+            raise InputError("the 8 metrics need a fedbench.Model: Model(backbone, linear_head)")
+        self.strategy: Strategy = strategy
+        self._num_classes = strategy.num_classes
         self.options = EvaluationOptions.parse(options)
         self.evaluations: list[Evaluation] = []
 
@@ -78,13 +88,16 @@ class EvaluationStrategy(FlowerStrategy):
         """Stack the clients' counts, and return the training loss and the metrics."""
         exchange = self.due(server_round)
         assert exchange is not None
-        asked = self.strategy.participants(exchange)
-        ordered = self.strategy.roster.in_client_order(results, failures, asked, str(exchange))
-        replies = [result for _, result in ordered]
-        tables = {
-            table.name: np.stack([_row(reply.metrics[table.name]) for reply in replies])
-            for table in fields(Counts)
-        }
+        by_id = dict(self.strategy.in_client_order(exchange, results, failures))
+        replies, rows = [*by_id.values()], {}
+        for k, reply in by_id.items():
+            try:
+                rows[k] = _rows(reply, self._num_classes)
+            except ValueError as error:
+                raise RoundError(exchange, f"client {k}", error) from None
+        # An absent client has no samples, so every metric leaves it out.
+        absent = np.zeros_like(next(iter(rows.values())))
+        tables = np.stack([rows.get(k, absent) for k in self.strategy.participants(exchange)], 1)
         samples = sum(reply.num_examples for reply in replies)
         loss = sum(reply.loss * reply.num_examples for reply in replies) / samples
         final = server_round == self.num_rounds
@@ -92,13 +105,16 @@ class EvaluationStrategy(FlowerStrategy):
         scalars = {"train_acc": hits / samples} | self.strategy.readings()
         if self.strategy.target is not None:
             scalars |= {key: v for key, v in replies[0].metrics.items() if isinstance(v, float)}
-        evaluation = Evaluation(exchange.step - final, final, Counts(**tables), loss, scalars)
+        evaluation = Evaluation(exchange.step - final, final, Counts(*tables), loss, scalars)
         self.evaluations.append(evaluation)
         return loss, {**compute_metrics(evaluation.counts, self.options.rare_class_k), **scalars}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """Leave it to the method."""
-        return self.strategy.initialize_parameters(client_manager)
+        parameters = self.strategy.initialize_parameters(client_manager)
+        if self.strategy.roster.plain:
+            raise InputError("the 8 metrics need per-class counts: run FedAvgClient on the nodes")
+        return parameters
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -115,10 +131,20 @@ class EvaluationStrategy(FlowerStrategy):
         """Leave it to the method."""
         return self.strategy.aggregate_fit(server_round, results, failures)
 
-    def evaluate(self, server_round: int, parameters: Parameters) -> None:
-        """Do nothing: the server has no data."""
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        """Leave it to the method."""
+        return self.strategy.evaluate(server_round, parameters)
 
 
-def _row(content: Scalar) -> Table:
-    assert isinstance(content, bytes)
-    return np.frombuffer(content, "<i8")
+def _rows(reply: EvaluateRes, num_classes: int) -> Table:
+    """Return a client's row of each table of `Counts`, as [5, C]."""
+    contents = [reply.metrics.get(table.name) for table in fields(Counts)]
+    parts = [part for part in contents if isinstance(part, bytes) and len(part) == 8 * num_classes]
+    if len(parts) < len(contents):
+        raise ValueError(f"it did not send counts for {num_classes} classes")
+    rows = np.frombuffer(b"".join(parts), "<i8").reshape(len(parts), num_classes)
+    if rows.min() < 0 or (rows[1::2] > rows[2::2]).any() or math.isnan(reply.loss):
+        raise ValueError("its counts or its loss are impossible")
+    return rows

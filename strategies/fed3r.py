@@ -29,7 +29,7 @@ def ridge(counts: Array, sums: Array, gram: Array, penalty: float) -> Array:
 class Fed3ROptions(HeadOptions):
     """Fed3R's own option."""
 
-    f3r_lambda: float = option(0.01, "λ: the ridge penalty", gt=0)
+    f3r_lambda: float = option(0.01, "λ: the ridge penalty", gt=0, search=(1e-4, 100))
 
 
 class Fed3R(LinearHeadStrategy):

@@ -23,6 +23,11 @@ class FedAvg(Strategy):
         "Data, AISTATS 2017"
     )
 
+    @property
+    def accepts_plain_clients(self) -> bool:
+        """Accept them, unless a subclass has a client half of its own."""
+        return self.client is FedAvgClient
+
     def after_train(self, replies: Sequence[Reply]) -> None:
         """Average the models."""
         self.state["model"] = average(replies, "model")

@@ -35,7 +35,9 @@ def scatter(counts: Array, sums: Array, gamma: float) -> Array:
 class FedCOFOptions(HeadOptions):
     """FedCOF's own option."""
 
-    fcof_gamma: float = option(1.0, "γ: added to the diagonal of each class's covariance", ge=0)
+    fcof_gamma: float = option(
+        1.0, "γ: added to the diagonal of each class's covariance", ge=0, search=(0.01, 10)
+    )
 
 
 class FedCOF(LinearHeadStrategy):

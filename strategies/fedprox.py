@@ -21,7 +21,7 @@ __all__ = ["FedProx"]
 class FedProxOptions(StrategyOptions):
     """FedProx's own options."""
 
-    mu: float = option(0.01, "μ: the weight of the proximal term", "-mu", ge=0)
+    mu: float = option(0.01, "μ: the weight of the proximal term", "-mu", ge=0, search=(0.001, 1))
     adaptive_mu: bool = option(False, "raise μ when the training loss rises, and lower it later")
 
 

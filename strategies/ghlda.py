@@ -39,7 +39,12 @@ class GHLDAOptions(HeadOptions):
     """GH-LDA's own option."""
 
     ghlda_lda_shrink: float = option(
-        0.05, "α: shrinks the covariance toward its mean variance", "--ghlda_shrinkage", ge=0, le=1
+        0.05,
+        "α: shrinks the covariance toward its mean variance",
+        "--ghlda_shrinkage",
+        ge=0,
+        le=1,
+        search=(0.001, 1),
     )
 
 

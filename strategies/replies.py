@@ -1,15 +1,18 @@
 """Clients' replies, and the sums that a server takes over them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from flwr.common import FitRes
 
+from fedbench.errors import RoundError, RunError, listing
 from fedbench.messages import Arrays, Bundle
 from fedbench.parameters import arrays_of
 from fedbench.training.tensors import view
+
+__all__ = ["Reply", "average"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Reply:
     result: FitRes
     #: Whether all replies weigh the same, rather than as their sample counts.
     uniform: bool = False
+    #: The model's names for the arrays of a plain `NumPyClient`, which sends none.
+    names: tuple[str, ...] | None = None
 
     @property
     def weight(self) -> int:
@@ -34,7 +39,48 @@ class Reply:
     @property
     def upload(self) -> Bundle:
         """What the client sent."""
-        return Bundle.unpack(arrays_of(self.result.parameters), self.result.metrics)
+        arrays, scalars = arrays_of(self.result.parameters), self.result.metrics
+        if self.names is None:
+            return Bundle.unpack(arrays, scalars)
+        if len(arrays) != len(self.names):
+            raise ValueError(f"it sent {len(arrays)} arrays, and the model has {len(self.names)}")
+        return Bundle(scalars, model=dict(zip(self.names, arrays, strict=True)))
+
+
+def check_shapes(replies: Sequence[Reply], state: Bundle, when: object) -> None:
+    """Refuse an array that the server has in another shape. A sum would broadcast it."""
+    for reply in replies:
+        try:
+            for group, arrays in reply.upload.groups.items():
+                for name in arrays.keys() & state.groups.get(group, {}).keys():
+                    theirs, ours = list(arrays[name].shape), list(state[group][name].shape)
+                    if theirs != ours:
+                        raise ValueError(f"its {group}[{name}] has the shape {theirs}, not {ours}")
+        except ValueError as error:
+            raise RoundError(when, f"client {reply.client_id}", error) from None
+
+
+def not_finite(bundle: Bundle) -> str | None:
+    """Name the first array that holds NaN or infinity."""
+    named = ((g, name, a) for g, arrays in bundle.groups.items() for name, a in arrays.items())
+    return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)
+
+
+def _alike(replies: Sequence[Reply], group: str) -> Iterator[Arrays]:
+    """Yield each reply's group, which must have the names and shapes of the first one's."""
+    first = None
+    for reply in replies:
+        arrays = reply.upload.groups.get(group)
+        if arrays is None:
+            raise RunError(f"client {reply.client_id} sent no {group}")
+        shapes = {name: array.shape for name, array in arrays.items()}
+        first = first or shapes
+        if odd := {name for name, _ in shapes.items() ^ first.items()}:
+            raise RunError(
+                f"the {group} of client {reply.client_id} and that of client "
+                f"{replies[0].client_id} differ in the shape or presence of {listing(sorted(odd))}"
+            )
+        yield arrays
 
 
 def average(
@@ -48,8 +94,8 @@ def average(
     mean: Arrays = {}
     weights = weights or [reply.weight for reply in replies]
     total_weight = sum(weights)
-    for reply, weight in zip(replies, weights, strict=True):
-        for name, array in reply.upload[group].items():
+    for arrays, weight in zip(_alike(replies, group), weights, strict=True):
+        for name, array in arrays.items():
             floating = np.issubdtype(array.dtype, np.floating)
             if name not in mean:
                 mean[name] = np.zeros_like(array) if floating else array.copy()
@@ -61,8 +107,8 @@ def average(
 def total(replies: Sequence[Reply], group: str) -> Arrays:
     """Return the plain sum of a group, adding one reply at a time."""
     sums: Arrays = {}
-    for reply in replies:
-        for name, array in reply.upload[group].items():
+    for arrays in _alike(replies, group):
+        for name, array in arrays.items():
             sums[name] = np.asarray(sums.get(name, 0) + array)
     return sums
 

@@ -1,7 +1,7 @@
 """Who the clients are, and which of them take part in a round."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,8 +10,8 @@ from flwr.common import GetPropertiesIns
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from fedbench.errors import InputError, RoundError, RunError, listing
-from fedbench.messages import Scalar
+from fedbench.errors import InputError, RunError, listing
+from fedbench.messages import Key, Scalar
 
 Result = TypeVar("Result")
 
@@ -32,13 +32,21 @@ def wait_for_nodes(manager: ClientManager, count: int) -> list[ClientProxy]:
 
 
 class Roster:
-    """Flower's nodes by client id, learnt by asking each node once."""
+    """Flower's nodes by client id, learnt by asking each node once.
 
-    def __init__(self, manager: ClientManager, num_clients: int) -> None:
-        nodes = wait_for_nodes(manager, num_clients)
+    If `plain` clients are allowed, nodes that do not say who they are get ids in Flower's order.
+    """
+
+    def __init__(self, manager: ClientManager, num_clients: int, *, plain: bool = False) -> None:
+        nodes = sorted(wait_for_nodes(manager, num_clients), key=lambda node: node.cid)
         with ThreadPoolExecutor(32) as pool:
             answers = list(pool.map(_introduce, nodes))
-        ids = [int(answer["client_id"]) for answer in answers]
+        foreign = [n.cid for n, a in zip(nodes, answers, strict=True) if Key.VERSION not in a]
+        #: Whether the nodes run clients that are not ours.
+        self.plain = bool(foreign)
+        if foreign and (not plain or len(foreign) < len(nodes)):
+            raise InputError(f"node {listing(foreign)} does not run this method's client")
+        ids = [int(answer.get("client_id", k)) for k, answer in enumerate(answers)]
         if sorted(ids) != list(range(num_clients)):
             raise InputError(
                 f"expected one node for each client from 0 to {num_clients - 1}, "
@@ -60,28 +68,11 @@ class Roster:
 
     def longest_first(self, client_ids: Iterable[int]) -> list[int]:
         """Order clients so that no large one is left to run alone at the end of a round."""
-        return sorted(client_ids, key=lambda k: (-int(self.properties[k]["num_samples"]), k))
-
-    def in_client_order(
-        self,
-        results: Sequence[tuple[ClientProxy, Result]],
-        failures: Sequence[object],
-        asked: Iterable[int],
-        when: str,
-    ) -> list[tuple[int, Result]]:
-        """Sort results by client id. A failure, which Flower would pass over, stops the run."""
-        by_id = {self.id_of(node): result for node, result in results}
-        if missing := sorted(set(asked) - set(by_id)):
-            cause = failures[0] if failures else "no reply"
-            raise RoundError(when, f"client {listing(missing)}", cause)
-        return sorted(by_id.items())
+        return sorted(client_ids, key=lambda k: (-int(self.properties[k].get("num_samples", 0)), k))
 
 
 def _introduce(node: ClientProxy) -> dict[str, Scalar]:
-    properties = node.get_properties(GetPropertiesIns({}), timeout=None, group_id=0).properties
-    if "client_id" not in properties:
-        raise InputError(f"node {node.cid} does not run a fedbench client")
-    return properties
+    return node.get_properties(GetPropertiesIns({}), timeout=None, group_id=0).properties
 
 
 class Sampler:

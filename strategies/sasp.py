@@ -39,7 +39,9 @@ def synthesise_metric(replies: Sequence[Reply], ridge_factor: float) -> Arrays:
 class MetricOptions(Options):
     """Multilayer metric synthesis."""
 
-    mms_ridge_factor: float = option(0.1, "ρ: the ridge, relative to the mean variance", gt=0)
+    mms_ridge_factor: float = option(
+        0.1, "ρ: the ridge, relative to the mean variance", gt=0, search=(0.001, 1)
+    )
 
 
 class MetricHeadOptions(MetricOptions, HeadOptions):

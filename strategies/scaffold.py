@@ -23,7 +23,9 @@ __all__ = ["SCAFFOLD"]
 class SCAFFOLDOptions(StrategyOptions):
     """SCAFFOLD's own option."""
 
-    server_learning_rate: float = option(1.0, "η_g: the server's step", "-slr", gt=0)
+    server_learning_rate: float = option(
+        1.0, "η_g: the server's step", "-slr", gt=0, search=(0.5, 2)
+    )
 
 
 class SCAFFOLD(SteppingStrategy):

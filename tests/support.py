@@ -9,14 +9,19 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import h5py
 import numpy as np
 import psutil
-import torch
 
-from fedbench import InputError, Predictor
+from fedbench import InputError
 from fedbench.config import options_class
-from fedbench.data.locate import open_dataset
+from fedbench.contract.comparing import (  # noqa: F401 (for the tests)
+    assert_predicts_its_counts,
+    assert_same_run,
+    checksums,
+    deployment,
+    detail,
+    weights,
+)
 from fedbench.job import fields_for
 from fedbench.messages import Bundle, Key
 from fedbench.registry import builtin_methods
@@ -48,11 +53,15 @@ def with_roles(algorithm, folder):
     return copy
 
 
+def fewer(algorithm):
+    fields = fields_for(builtin_methods()[algorithm])
+    return {name: value for name, value in FEWER.items() if name in fields}
+
+
 def brief(algorithm):
     """The options with which a built-in method runs quickly, and has a backbone if it needs one."""
     method = builtin_methods()[algorithm]
-    fields = fields_for(method)
-    options = {name: value for name, value in FEWER.items() if name in fields}
+    fields, options = fields_for(method), fewer(algorithm)
     if method.needs_target:
         options |= {
             "target_batch_size": 4,
@@ -72,55 +81,8 @@ def flags(options):
     return [f"--{name}={value}" for name, value in options.items()]
 
 
-def weights(path):
-    return torch.load(next(Path(path).glob("*_terminal.pt")), weights_only=True)["state_dict"]
-
-
-def deployment(path):
-    return torch.load(next(Path(path).glob("*_deployment.pt")), weights_only=True)
-
-
 def read_json(path, name="config.json"):
     return json.loads((Path(path) / name).read_text())
-
-
-def detail(path):
-    with h5py.File(Path(path) / "data" / "detail.h5") as file:
-        return {name: rows[()] for name, rows in file["eval"].items()}
-
-
-def assert_same_run(a, b, *, same_schedule=True):
-    """Weights, predictors and metrics are equal to the bit; with one `eval_gap`, every row is."""
-    torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
-    assert checksums(deployment(a)) == checksums(deployment(b))
-    ours, theirs = (read_json(path, "metrics.json") for path in (a, b))
-    if same_schedule:
-        np.testing.assert_equal(detail(a), detail(b))
-    else:
-        del ours["wire_bytes"], theirs["wire_bytes"]
-    assert ours == theirs
-
-
-def checksums(stored):
-    return [
-        [part["crc32"] for part in (stored["backbones"][c["backbone"]], c["local"], c["global"])]
-        for c in stored["clients"]
-    ]
-
-
-def assert_predicts_its_counts(path, device="cpu"):
-    """Every client's saved predictors give the counts of the run's last evaluation."""
-    config, record, predictor = read_json(path), detail(path), Predictor.load(path, device)
-    _, federation = open_dataset(config["data_path"], Path(config["data_root"]), print)
-    target = config["target"]
-    for row, k in enumerate(range(config["num_clients"]) if target is None else [target]):
-        sets = [("local", "personalized", federation.shard(k, "test"))]
-        if target is None:
-            sets.append(("global", "generalization", federation.global_test()))
-        for view, table, samples in sets:
-            hits = predictor.predict(samples.x, k, view=view).numpy() == samples.y
-            correct = np.bincount(samples.y[hits], minlength=config["num_classes"])
-            np.testing.assert_array_equal(correct, record[f"{table}_per_class_correct"][-1, row])
 
 
 def message(phase="train", step=0, load="", **groups):

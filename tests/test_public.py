@@ -17,9 +17,9 @@ import fedbench.strategies
 from fedbench import ClientData, InputError, Model, RunError, Samples
 from fedbench.clients import FedRODClient
 from fedbench.config import aliases_of
+from fedbench.contract.stock import StockProxy
 from fedbench.job import all_fields
 from fedbench.strategies import EvaluationStrategy, FedAvg, FedROD
-from tests.stock import StockProxy
 from tests.support import ROOT
 
 SURFACE = {

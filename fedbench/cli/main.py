@@ -16,6 +16,8 @@ COMMANDS = {
     "tune": "search methods' options on validation samples, and write a preset",
     "report": "make tables and figures of a folder of runs",
     "deploy": "write an app, node folders and credentials for real machines",
+    "serve": "run an experiment as a deployment's server",
+    "join": "take part in a deployment as a node",
     "predict": "label images or rows with a client's predictor from a finished run",
     "export": "write a client's predictor as ONNX",
     "methods": "list the methods, with their options and citations",
@@ -37,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise InputError(f"there is no command {command!r}.{suggestion(command, COMMANDS)}")
-        import_module(f"fedbench.cli.{command.replace('-', '_')}").main(arguments)
+        status = import_module(f"fedbench.cli.{command.replace('-', '_')}").main(arguments)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
@@ -50,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         advice = (
             " The same command with --resume continues the run."
-            if command in ("run", "niid", "adapt")
+            if command in ("run", "niid", "adapt", "serve")
             else ""
         )
         print(f"Interrupted.{advice}", file=sys.stderr)
@@ -64,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    return DONE
+    return int(status or DONE)
 
 
 def _stop(number: int, frame: object) -> None:

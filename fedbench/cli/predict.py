@@ -17,7 +17,9 @@ from fedbench.serving.predictor import Predictor
 class ChoiceOptions(Options):
     """Which of a run's predictors."""
 
-    client: int | None = option(None, "whose predictor; by default a target's", "--client_id")
+    client: int | None = option(
+        None, "whose predictor; by default a target's or a node's", "--client_id"
+    )
     view: Literal["local", "global"] = option(
         "local", "the predictor that the protocol uses on that test set"
     )

@@ -11,6 +11,7 @@ from typing import Any
 from fedbench.arguments import Parser
 from fedbench.config import AbsolutePath, option
 from fedbench.data.federation import Federation
+from fedbench.data.like import prepare_like
 from fedbench.data.locate import incompleteness
 from fedbench.data.overview import PICTURE, draw_labels, label_table
 from fedbench.data.prepare import prepare, prepare_setting, prepared_path
@@ -19,6 +20,7 @@ from fedbench.data.schemes import Scheme
 from fedbench.data.settings import Setting, find_setting, settings
 from fedbench.data.sources.known import NAMES, Request
 from fedbench.data.sources.pool import SourceOptions
+from fedbench.deploy.folders import NodeFolder
 from fedbench.errors import InputError, listing
 from fedbench.files import expand
 
@@ -28,6 +30,9 @@ class PrepareOptions(SourceOptions, Recipe):
 
     source: AbsolutePath | None = option(None, "the raw data of a setting or a known data set")
     out: AbsolutePath | None = option(None, "where to write; by default under --data_root")
+    like: AbsolutePath | None = option(
+        None, "a deployment's node folder: make that node's own shard, with its classes and inputs"
+    )
     data_root: AbsolutePath = option(Path("dataset"), "where data sets lie")
 
 
@@ -54,6 +59,9 @@ def main(argv: list[str]) -> None:
     request = Request(
         options, options.data_root, options.source, options.num_clients, options.seed, print, warn
     )
+    if options.like:
+        _site(parsed.name, request, given, NodeFolder(options.like), options.out)
+        return
     # A folder of the user's own may be called digits.
     own = options.source is None and expand(parsed.name).exists() and parsed.name.lower() != "fedrs"
     if (setting := find_setting(parsed.name)) and not own:
@@ -62,6 +70,19 @@ def main(argv: list[str]) -> None:
         out = options.out or prepared_path(options.data_root, _default_name(parsed.name, given))
         federation = prepare(parsed.name, request, Recipe.parse(given), out)
     describe(federation)
+
+
+def _site(
+    source: str, request: Request, given: dict[str, Any], node: NodeFolder, out: Path | None
+) -> None:
+    if idle := [f"--{name}" for name in given if name not in ("seed", "local_test_share")]:
+        raise InputError(f"--like makes one client, so it takes no {listing(idle)}")
+    like, out = node.dealt.manifest, out or node.path / "own"
+    made = prepare_like(source, request, Recipe.parse(given), like, node.card.federation, out)
+    print(
+        f"{label_table(made.manifest)}\n\nNext:\n"
+        f"  fedbench join {shlex.quote(str(node.path))} --data {shlex.quote(str(out))}"
+    )
 
 
 def _setting(

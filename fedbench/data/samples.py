@@ -1,13 +1,16 @@
 """Labelled samples, and the sets of them that one client holds."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
 from fedbench.errors import InputError
+
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
 
 #: A NumPy array [n, ...], or a SciPy sparse matrix [n, features] in CSR form.
 Inputs = Any
@@ -91,15 +94,51 @@ class Samples:
         return np.bincount(self.y, minlength=num_classes).astype(np.int64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class ClientData:
     """All that one client reads. Without `global_test`, its own test set stands in.
 
+    Each set is `Samples`, or a PyTorch `Dataset` of (input, label). That is read into memory once,
+    so a random transform is drawn once too; the option `augment` draws anew for each batch.
     In domain adaptation one client `is_target`, and may have `validation` samples.
     """
 
     train: Samples
     test: Samples
     global_test: Samples | None
-    is_target: bool = False
-    validation: Samples | None = None
+    is_target: bool
+    validation: Samples | None
+
+    def __init__(
+        self,
+        train: "Samples | Dataset[Any]",
+        test: "Samples | Dataset[Any]",
+        global_test: "Samples | Dataset[Any] | None" = None,
+        is_target: bool = False,
+        validation: "Samples | Dataset[Any] | None" = None,
+    ) -> None:
+        sets = {"train": train, "test": test, "global_test": global_test, "validation": validation}
+        read = {name: None if given is None else _read(given, name) for name, given in sets.items()}
+        vars(self).update(read, is_target=is_target)
+        if not len(self.train):
+            raise InputError("a client needs at least one training sample")
+
+
+def _read(dataset: Any, name: str) -> Samples:
+    if isinstance(dataset, Samples):
+        return dataset
+    try:
+        indexed = hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
+        items = [dataset[i] for i in range(len(dataset))] if indexed else [*dataset]
+        if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+            raise ValueError("its items must be pairs of an input and a label")
+        x, y = (np.array([np.asarray(item[j]) for item in items]) for j in (0, 1))
+        if len(y) and (y.dtype.kind not in "iu" or y.size != len(y)):
+            raise ValueError("each label must be one whole number")
+        if len(x) and (x.dtype.kind not in "biuf" or hasattr(items[0][0], "getbands")):
+            raise ValueError("its inputs must be tensors or arrays: give it a transform")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"cannot read the {name} set, a {type(dataset).__name__}: {error}"
+        ) from error
+    return Samples(x, y.reshape(-1).astype(np.int64))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedbench.errors import InputError
+
 
 class Model(nn.Module):
     """`base` maps inputs to features [n, d]; `head` maps those to logits [n, C].
@@ -30,6 +32,15 @@ class Model(nn.Module):
         """Return the logits of a batch."""
         logits: Tensor = self.head(self.base(x))
         return logits
+
+
+def as_model(model: object) -> Model:
+    """Refuse anything else that a user hands over as the model."""
+    if not isinstance(model, Model) or not isinstance(model.head, nn.Linear):
+        raise InputError(
+            f"the model must be a fedbench.Model(base, nn.Linear), not a {type(model).__name__}"
+        )
+    return model
 
 
 class Multilayer(nn.Module):

@@ -56,10 +56,12 @@ class Experiment:
     backbone: Backbone | None = None
 
     @classmethod
-    def load(cls, pairs: Pairs, console: Console) -> "Experiment":
+    def load(
+        cls, pairs: Pairs, console: Console, data: tuple[str, Federation] | None = None
+    ) -> "Experiment":
         """Check the options, open or prepare the data, and fill in the setting's defaults."""
         asked = Job.of(pairs, console.warn).run
-        name, federation = open_dataset(asked.dataset, asked.data_root, console.say)
+        name, federation = data or open_dataset(asked.dataset, asked.data_root, console.say)
         if asked.holdout:
             federation = HoldoutFederation.of(federation, asked.holdout)
         manifest = federation.manifest

@@ -5,6 +5,7 @@ and `flags`, a command line that overrides it.
 """
 
 import shlex
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
@@ -32,7 +33,7 @@ from fedbench.runtime.worker import Worker, cause_of
 from fedbench.strategies.roster import wait_for_nodes
 
 #: Each message under way holds a thread that polls Flower.
-_MOST_MESSAGES = 256
+MOST_MESSAGES = 256
 
 
 def _run_config(context: Context) -> tuple[str, str]:
@@ -47,6 +48,17 @@ def _options(file: str, flags: str) -> Pairs:
     return [*(read_options(Path(file)) if file else []), *parse_flags(argv), ("runtime", "flower")]
 
 
+def run_in_app(context: Context, run: Callable[[Pairs, Console], Experiment]) -> None:
+    """Call `run` with the app's options. A command that waits for it gets its output."""
+    if events := context.run_config.get("events"):
+        with Relay(Path(str(events))) as relay:
+            run(_options(*_run_config(context)), relay)
+    else:
+        pairs = _options(*_run_config(context))
+        console = Console(quiet=Job.of(pairs).run.quiet)
+        report(run(pairs, console), console)
+
+
 class _AppServer(Server):
     """Builds the run inside `fit`, which is the first place where Flower's nodes can be reached."""
 
@@ -55,21 +67,14 @@ class _AppServer(Server):
         self._context = context
 
     def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
-        # `--runtime flower` declares one more key: the file through which it follows the run.
-        if events := self._context.run_config.get("events"):
-            with Relay(Path(str(events))) as relay:
-                self._run(_options(*_run_config(self._context)), relay)
-        else:
-            pairs = _options(*_run_config(self._context))
-            console = Console(quiet=Job.of(pairs).run.quiet)
-            report(self._run(pairs, console), console)
+        run_in_app(self._context, self._run)
         return History(), 0.0
 
     def _run(self, pairs: Pairs, console: Console) -> Experiment:
         experiment = Experiment.load(pairs, console)
         if (model := ready(experiment, console)) is not None:
             self._probe()
-            transport = Transport(self._client_manager, _MOST_MESSAGES)
+            transport = Transport(self._client_manager, MOST_MESSAGES)
             run = RunServer(experiment, model, transport, console)
             run.fit(run.strategy.num_rounds, timeout=None)
         return experiment

@@ -1,11 +1,13 @@
 """`--runtime flower`: submit the run to a private SuperLink, follow it, and learn how it ended."""
 
-import json
 import time
+from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from fedbench.errors import InputError, RunError
-from fedbench.files import expand, write_json
+from fedbench.files import expand, toml_text, write_bytes, write_json
 from fedbench.models.fast.compiler import cache_folder
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
@@ -13,8 +15,9 @@ from fedbench.runtime.keeper import is_running
 from fedbench.runtime.relay import Events
 from fedbench.runtime.resources import Allocation
 from fedbench.runtime.superlink import SuperLink
+from fedbench.storage.run_folder import RunFolder
 
-#: The app only names the installed package, so the bundle holds no code.
+#: The app only names the installed package, so its bundle holds none of our code.
 _APP = """\
 [project]
 name = "fedbench-run"
@@ -26,14 +29,16 @@ license = "Apache-2.0"
 publisher = "fedbench"
 
 [tool.flwr.app.components]
-serverapp = "fedbench.runtime.flower_app:server"
-clientapp = "fedbench.runtime.flower_app:client"
+serverapp = "{server}"
+clientapp = "{client}"
 
 [tool.flwr.app.config]
-flags = ""
-config = {config}
-events = {events}
+config = ""  # the path of a TOML or JSON file of options
+flags = ""   # the flags of `fedbench run`, which override that file
+folder = ""  # in a deployment, the path of the server's folder
+events = ""  # where the command that waits for the run follows it
 """
+_SIMULATION = "fedbench.runtime.flower_app"
 #: Seconds between questions to Flower about a server that has not yet spoken.
 _ASK_EVERY = 20
 
@@ -51,33 +56,57 @@ def run_on_flower(experiment: Experiment, allocation: Allocation, console: Conso
         "init-args-num-cpus": workers * job.run.threads,
         "init-args-num-gpus": len(allocation.gpus),
     }
-    options = job.values() | {"device": allocation.device}
-    if job.run.dataset.startswith("~"):  # The server has another HOME.
-        options["dataset"] = str(expand(job.run.dataset))
-    if experiment.pretrained:
-        options["pretrained"] = str(experiment.pretrained.path)
+    options = options_for_app(experiment) | {"device": allocation.device}
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)}
     variables["XDG_CACHE_HOME"] = str(cache_folder().parent)
-    follower = _Follower(console)
+    settings = " ".join(f"{key}={value}" for key, value in federation.items())
+    with SuperLink(variables) as link:
+        write_app(app := link.home / "app", f"{_SIMULATION}:server", f"{_SIMULATION}:client")
+        submit(link, app, options, experiment.folder, console, "--federation-config", settings)
+
+
+def options_for_app(experiment: Experiment) -> dict[str, Any]:
+    """Return the run's options for a server that has another HOME."""
+    options = experiment.job.values()
+    options |= {
+        k: str(expand(v)) for k in ("dataset", "preset") if str(v := options[k]).startswith("~")
+    }
+    if experiment.pretrained:
+        options["pretrained"] = str(experiment.pretrained.path)
+    return options
+
+
+def write_app(folder: Path, server: str, client: str) -> None:
+    """Write a Flower app of these two objects."""
+    write_bytes(folder / "pyproject.toml", _APP.format(server=server, client=client).encode())
+
+
+def submit(
+    link: SuperLink,
+    app: Path,
+    options: Mapping[str, Any],
+    folder: RunFolder,
+    console: Console,
+    /,
+    *arguments: str,
+    **run_config: Path,
+) -> None:
+    """Start the app with `flwr run`, and show its progress until it ends."""
+    run_config |= {"config": link.home / "options.json", "events": link.home / "events.jsonl"}
+    write_json(run_config["config"], options)
+    lines = (f"{key} = {toml_text(path)}\n" for key, path in run_config.items())
+    write_bytes(overrides := link.home / "run.toml", "".join(lines).encode())
+    follower, events = _Follower(console), Events(run_config["events"])
     try:
-        with SuperLink(variables) as link:
-            app = link.home / "app"
-            files = {"config": link.home / "options.json", "events": link.home / "events.jsonl"}
-            write_json(files["config"], options)
-            app.mkdir()
-            quoted = {key: json.dumps(str(path), ensure_ascii=False) for key, path in files.items()}
-            (app / "pyproject.toml").write_text(_APP.format(**quoted), encoding="utf-8")
-            events = Events(files["events"])
-            settings = " ".join(f"{key}={value}" for key, value in federation.items())
-            link.flwr("run", str(app), "--federation-config", settings)
-            follower.follow(link, events)
+        link.flwr("run", str(app), "--run-config", str(overrides), *arguments)
+        follower.follow(link, events)
     except KeyboardInterrupt:
         if follower.started:
-            experiment.folder.mark("interrupted", "a signal")
+            folder.mark("interrupted", "a signal")
         raise
     except RunError as error:
         if follower.started:
-            experiment.folder.mark("failed", str(error))
+            folder.mark("failed", str(error))
         raise
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from fedbench.files import sync, write_bytes, write_json
+from fedbench.files import write_bytes, write_json
 from fedbench.metrics import Evaluation, reported
 from fedbench.models.fast.rewrite import full_state
 from fedbench.models.model import Model
@@ -75,9 +75,7 @@ class Journal:
         """Write clients' new states, then the file that names them, then drop the old ones."""
         folder, tags = self._folder, dict(self._method.tags)
         changed = dict(tags.items() - self._saved_tags.items())
-        self._transport.persist(changed)
-        for client_id, tag in changed.items():
-            sync(folder.client_states.path(client_id, tag))
+        self._transport.persist(changed, folder.client_states)
         self.progress.seconds = time.monotonic() - self._started
         write_resume_point(folder.resume_point, self._method.snapshot(), self.progress)
         self._saved_tags = tags
@@ -113,4 +111,7 @@ class Journal:
             metrics["selected_round"] = row.rounds_trained
             if self._config["save_predictors"]:
                 write_bytes(folder.deployment, folder.candidate(row.rounds_trained).read_bytes())
+        if (attendance := self._method.attendance).absences:
+            write_json(folder.absences, attendance.absences)
+            metrics["missed_replies"] = attendance.missed_replies
         write_json(folder.metrics, metrics)  # Last: it marks the run as finished.

@@ -12,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -47,6 +48,19 @@ class Keeper:
             return True
         children = psutil.Process(self._process.pid).children()
         return bool(children) and not any(is_running(child.pid) for child in children)
+
+    def ask_command_to_end(self, patience: float) -> None:
+        """Send the command SIGTERM, and give it so many seconds."""
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self._process.pid).children():
+                child.terminate()
+        deadline = time.monotonic() + patience
+        while not self.command_has_ended() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def log_tail(self) -> str:
+        """Return the end of what the command has printed."""
+        return "\n".join(self.log.read_text(errors="replace").splitlines()[-20:])
 
     def close(self) -> None:
         """Clean up now, and wait for it."""

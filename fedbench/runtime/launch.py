@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedbench.errors import InputError
 from fedbench.flags import read_options
 from fedbench.job import Job, Pairs
 from fedbench.models.model import Model
@@ -13,9 +14,10 @@ from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_launch import run_on_flower
 from fedbench.runtime.process import repeatable
-from fedbench.runtime.ray_cluster import private_ray
+from fedbench.runtime.ray_cluster import joined_ray, own_modules, private_ray
 from fedbench.runtime.resources import Allocation, gpu_positions
 from fedbench.runtime.server import RunServer
+from fedbench.runtime.tracking import require_tracker
 from fedbench.runtime.transport import InlineTransport, Transport
 from fedbench.storage.run_folder import read_json
 
@@ -49,11 +51,14 @@ def run(file: str | Path | None = None, /, **options: Any) -> RunResult:
 def launch(pairs: Pairs) -> RunResult:
     """Check everything that can be checked, then run what is left to run."""
     options = Job.of(pairs).run
-    allocation = Allocation.of(options)  # Before any data is fetched for a device that is absent.
+    if options.ray_address and options.runtime != "ray":
+        raise InputError(f"--ray_address is for --runtime ray, not {options.runtime}")
+    # Before any data is fetched for a device that is absent. A cluster has its own.
+    allocation = None if options.ray_address else Allocation.of(options)
     with closing(Console(quiet=options.quiet)) as console:
         experiment = Experiment.load(pairs, console)
         if (model := ready(experiment, console)) is not None:
-            if options.runtime == "flower":
+            if allocation and options.runtime == "flower":
                 run_on_flower(experiment, allocation, console)
             else:
                 with _transport(experiment, allocation, model) as transport:
@@ -70,6 +75,7 @@ def ready(experiment: Experiment, console: Console) -> Model | None:
         console.say("This run is already finished.")
         folder.tidy()
         return None
+    require_tracker(experiment.job.run.track)
     model = experiment.model(with_backbone=True)
     for warning in experiment.review(model):
         console.warn(warning)
@@ -91,12 +97,23 @@ def report(experiment: Experiment, console: Console) -> RunResult:
     console.table(result.metrics)
     if experiment.caveat:
         console.say(f"{experiment.algorithm} here is {experiment.caveat}.")
+    if missed := result.metrics.get("missed_replies"):
+        console.warn(f"the run went without {missed:g} replies: see {folder.absences}")
     console.say(f"Results are in {folder.path}")
     return result
 
 
 @contextmanager
-def _transport(experiment: Experiment, allocation: Allocation, model: Model) -> Iterator[Transport]:
+def _transport(
+    experiment: Experiment, allocation: Allocation | None, model: Model
+) -> Iterator[Transport]:
+    if allocation is None:
+        with joined_ray(str(experiment.job.run.ray_address), own_modules(experiment.job.run)):
+            from fedbench.runtime.cluster_transport import ClusterTransport
+
+            with closing(ClusterTransport(experiment)) as cluster:
+                yield cluster
+        return
     options, device = experiment.job.run, allocation.device
     if options.runtime == "inline":
         with repeatable(options.threads, device):

@@ -1,28 +1,27 @@
 """Clients on persistent Ray actors. Arrays and states go through the object store as they are."""
 
-import queue
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import ray
 from flwr.common import Parameters
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from fedbench.errors import InputError, RunError
 from fedbench.messages import Array, Bundle, Key, Scalar
 from fedbench.parameters import ArrayParameters, arrays_of
+from fedbench.runtime.actor_pool import LOSSES, ActorPool
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.resources import Allocation
 from fedbench.runtime.transport import DirectTransport
 from fedbench.runtime.worker import Worker, explained
-from fedbench.storage.bundles import write_bundle
+from fedbench.storage.bundles import FolderStore, write_bundle
 
 RETRIES = 2
-_POLL = 0.2  # seconds before a waiting thread looks whether the run has stopped
-_Reference = Any
+Reference = Any
 
 
 class _Passenger:
@@ -76,56 +75,47 @@ class RayTransport(DirectTransport):
 
     def __init__(self, experiment: Experiment, allocation: Allocation, workers: int) -> None:
         super().__init__(experiment.federation.manifest.num_clients, concurrency=workers)
-        needs = {"CPU": experiment.job.run.threads, "GPU": allocation.gpu_share(workers)}
+        options = experiment.job.run
+        needs = {"CPU": options.threads, "GPU": allocation.gpu_share(workers)}
         resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
         for kind, share in needs.items():
             if workers * share > (found := resources.get(kind, 0)) + 1e-9:
                 raise InputError(f"Ray has {found:g} {kind}s, too few for --workers {workers}")
         actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_Actor)
-        self._spawn: Callable[[], Any] = lambda: actor.remote(experiment, allocation.device)
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._closed = threading.Event()
         self._folder = experiment.folder.client_states
         # States that are newer than the last resume point, or were used since.
-        self._states: dict[tuple[int, str], _Reference] = {}
-        self._downloads: dict[int, tuple[Parameters, _Reference]] = {}
+        self._states: dict[tuple[int, str], Reference] = {}
+        self._downloads: dict[int, tuple[Parameters, Reference]] = {}
         self._putting = threading.Lock()
-        actors: list[Any] = [self._spawn() for _ in range(workers)]
-        for started in actors:
-            self._idle.put(started)
-        try:
-            #: The GPUs that each worker was given.
-            self.placement = [self._wait(started.gpus.remote()) for started in actors]
-        except RayError as error:
-            raise RunError(f"a Ray worker could not start: {error}") from error
+        self._pool = ActorPool(
+            lambda: actor.remote(experiment, allocation.device), workers, options.node_timeout
+        )
+        #: The GPUs that each worker was given. A cluster may have no room for all of them yet.
+        self.placement = [] if options.ray_address else self._pool.placement()
 
     def call(
         self, method: str, client_id: int, parameters: Parameters, config: dict[str, Scalar]
     ) -> Any:
-        """Call the client on an idle actor. If that dies, replace it and try again."""
-        actor = self._borrow()
-        try:
-            arguments = (method, client_id, self._put(parameters), config)
-            state = self._state(client_id, str(config.get(Key.LOAD, "")))
-            for attempt in range(RETRIES + 1):
-                small, arrays, saved = actor.call.options(num_returns=3).remote(*arguments, state)
-                try:
-                    answer = self._wait(small)
-                    break
-                except (RayActorError, OutOfMemoryError) as error:
-                    if attempt == RETRIES:
-                        raise RunError(
-                            f"its worker died {attempt + 1} times; if memory ran out, lower "
-                            f"--workers. Ray says: {str(error).strip().splitlines()[0]}"
-                        ) from error
-                    ray.kill(actor)
-                    actor = self._spawn()
-        except RayTaskError as error:
-            raise RunError(str(error.cause)) from None
-        except RayError as error:
-            raise RunError(str(error)) from error
-        finally:
-            self._idle.put(actor)
+        """Call the client on an idle actor. If that dies, try again on another."""
+        arguments = (method, client_id, self._put(parameters), config)
+        state = self._state(client_id, str(config.get(Key.LOAD, "")))
+        for attempt in range(RETRIES + 1):
+            try:
+                with self._pool.borrowed(checked=attempt > 0) as actor:
+                    small, *large = actor.call.options(num_returns=3).remote(*arguments, state)
+                    answer = self._pool.wait(small)
+                    arrays, saved = map(self._keep, large)
+                break
+            except RayTaskError as error:
+                raise RunError(str(error.cause)) from None
+            except LOSSES as error:
+                if attempt == RETRIES:
+                    raise RunError(
+                        f"its worker died {attempt + 1} times; if memory ran out, lower "
+                        f"--workers. Ray says: {str(error).strip().splitlines()[0]}"
+                    ) from error
+            except RayError as error:
+                raise RunError(str(error)) from error
         if method != "fit":
             return answer
         num_samples, scalars = answer
@@ -138,42 +128,29 @@ class RayTransport(DirectTransport):
         self._downloads.clear()
         self._states = {key: ref for key, ref in self._states.items() if tags.get(key[0]) == key[1]}
 
-    def persist(self, tags: Mapping[int, str]) -> None:
+    def persist(self, tags: Mapping[int, str], store: FolderStore) -> None:
         """Write out the states that are not yet in the run's folder."""
         for key in tags.items():
-            if not (path := self._folder.path(*key)).exists():
-                write_bundle(path, self._wait(self._states[key]), durable=False)
+            if not (path := store.path(*key)).exists():
+                write_bundle(path, self._pool.wait(self._states[key]), durable=False)
+        super().persist(tags, store)
 
     def close(self) -> None:
-        """End the actors once no thread is inside Ray any more, which would crash its shutdown."""
-        self._closed.set()
-        with suppress(queue.Empty):
-            for _ in range(self.concurrency):
-                ray.kill(self._idle.get(timeout=5))
+        """End the actors."""
+        self._pool.close()
 
-    def _borrow(self) -> Any:
-        while not self._closed.is_set():
-            with suppress(queue.Empty):
-                actor = self._idle.get(timeout=_POLL)
-                if not self._closed.is_set():
-                    return actor
-                self._idle.put(actor)
-        raise RunError("the run has stopped")
+    def _keep(self, reference: Reference) -> Reference:
+        """Return a reference that outlives the worker which made the object."""
+        return reference
 
-    def _wait(self, reference: _Reference) -> Any:
-        while not ray.wait([reference], timeout=_POLL)[0]:
-            if self._closed.is_set():
-                raise RunError("the run has stopped")
-        return ray.get(reference)
-
-    def _put(self, parameters: Parameters) -> _Reference:
+    def _put(self, parameters: Parameters) -> Reference:
         """Put each distinct download in the object store once."""
         with self._putting:
             if id(parameters) not in self._downloads:
                 self._downloads[id(parameters)] = parameters, ray.put(arrays_of(parameters))
             return self._downloads[id(parameters)][1]
 
-    def _state(self, client_id: int, tag: str) -> _Reference:
+    def _state(self, client_id: int, tag: str) -> Reference:
         if tag and (client_id, tag) not in self._states:
             self._states[client_id, tag] = ray.put(self._folder.load(client_id, tag))
         return self._states.get((client_id, tag))

@@ -22,8 +22,9 @@ from fedbench.runtime.dissimilarity import dissimilarity
 from fedbench.runtime.experiment import Experiment, environment
 from fedbench.runtime.journal import FACTS, Journal
 from fedbench.runtime.process import repeatable
+from fedbench.runtime.tracking import Tracker
 from fedbench.runtime.traffic import Traffic
-from fedbench.runtime.transport import Transport
+from fedbench.runtime.transport import AbsentError, Transport
 from fedbench.runtime.worker import cause_of
 from fedbench.storage.deployment import DeploymentWriter
 from fedbench.strategies.base import Exchange
@@ -66,7 +67,8 @@ class RunServer(Server):
                 try:
                     config = self._begin(device, gpu)
                     journal = Journal(folder, config, self._model, self.strategy, self._transport)
-                    return self._run(journal, config, timeout), journal.progress.seconds
+                    with Tracker(folder, config, self._console) as self._tracker:
+                        return self._run(journal, config, timeout), journal.progress.seconds
                 except KeyboardInterrupt:
                     folder.mark("interrupted", "a signal")
                     raise
@@ -106,6 +108,8 @@ class RunServer(Server):
         if done:
             self._console.say(f"Resuming after {self._method.exchange(done)}")
         self._console.start(done, num_rounds)
+        for row in self.strategy.evaluations:
+            self._tracker.log(row)
         for server_round in range(done + 1, num_rounds + 1):
             exchange = self._method.exchange(server_round)
             try:
@@ -124,14 +128,13 @@ class RunServer(Server):
 
     def _fit_round(self, server_round: int, timeout: float | None, traffic: Traffic) -> None:
         calls = self.strategy.configure_fit(server_round, self.parameters, self._client_manager)
-        if not calls:
+        exchange = self._method.exchange(server_round)
+        if not self._method.participants(exchange):
             return
-        results = self._ask(
-            "fit", calls, self._method.exchange(server_round), server_round, timeout
-        )
+        results, away = self._ask("fit", calls, exchange, server_round, timeout)
         traffic.down([(ins.parameters, ins.config) for _, ins in calls], broadcast=True)
         traffic.up([(result.parameters, result.metrics) for _, result in results])
-        self.parameters, _ = self.strategy.aggregate_fit(server_round, results, [])
+        self.parameters, _ = self.strategy.aggregate_fit(server_round, results, away)
         self._transport.commit(self._method.tags)
 
     def _evaluate_round(
@@ -142,8 +145,8 @@ class RunServer(Server):
         calls = self.strategy.configure_evaluate(
             server_round, self.parameters, self._client_manager
         )
-        results = self._ask("evaluate", calls, exchange, server_round, timeout)
-        loss, metrics = self.strategy.aggregate_evaluate(server_round, results, [])
+        results, away = self._ask("evaluate", calls, exchange, server_round, timeout)
+        loss, metrics = self.strategy.aggregate_evaluate(server_round, results, away)
         row = self.strategy.evaluations[-1]
         if self._experiment.job.run.dissimilarity:
             row.scalars.update(dissimilarity(self._gradients(exchange, server_round, timeout)))
@@ -151,6 +154,7 @@ class RunServer(Server):
         self._transport.commit(self._method.tags)
         history.add_loss_distributed(server_round, loss)
         history.add_metrics_distributed(server_round, metrics)
+        self._tracker.log(row)
         self._console.say(evaluation_line(row, self._experiment.job.evaluation.rare_class_k))
 
     def _gradients(
@@ -173,7 +177,7 @@ class RunServer(Server):
         calls = sorted(calls, key=lambda call: id_of(call[0]))
         for start in range(0, len(calls), _AT_ONCE):
             some = calls[start : start + _AT_ONCE]
-            for node, result in self._ask("fit", some, exchange, server_round, timeout):
+            for node, result in self._ask("fit", some, exchange, server_round, timeout)[0]:
                 yield Reply(id_of(node), result)
 
     def _save_predictors(
@@ -190,15 +194,16 @@ class RunServer(Server):
             return
         if row is not reported(self.strategy.evaluations, options.select):
             return
+        facts = {key: config[key] for key in (*FACTS, *_OF_THE_RUN)}
+        facts |= self._experiment.federation.manifest.model_dump(include=_OF_THE_DATA)
+        facts["architecture"] = options.model_dump(include=set(ModelOptions.model_fields))
+        self._transport.announce_predictors(facts)
         writer = DeploymentWriter(self._model, folder.spool)
         calls = method.instructions(exchange, method.participants(exchange))
         asked = [(node, FitIns(download, orders)) for node, download, orders in calls]
         for reply in self._one_by_one(asked, exchange, server_round, timeout):
-            writer.add(reply.upload, method.download(exchange, reply.client_id))
-        facts = {key: config[key] for key in (*FACTS, *_OF_THE_RUN)}
-        facts |= self._experiment.federation.manifest.model_dump(include=_OF_THE_DATA)
-        architecture = options.model_dump(include=set(ModelOptions.model_fields))
-        writer.write(path, **facts, architecture=architecture)
+            writer.add(reply.client_id, reply.upload, method.download(exchange, reply.client_id))
+        writer.write(path, **facts)
 
     def _ask(
         self,
@@ -207,8 +212,11 @@ class RunServer(Server):
         exchange: Exchange,
         server_round: int,
         timeout: float | None,
-    ) -> list[tuple[ClientProxy, Any]]:
-        """Send each client its message. The stock server would pass over those that fail."""
+    ) -> tuple[list[tuple[ClientProxy, Any]], list[Any]]:
+        """Return the replies, and why any node that may be missed is away.
+
+        Any other failure stops the run, where the stock server would pass over it.
+        """
 
         def ask(node: ClientProxy, ins: Any) -> tuple[ClientProxy, Any]:
             try:
@@ -217,10 +225,15 @@ class RunServer(Server):
                     raise RunError(result.status.message)
             except Exception as error:
                 client = f"client {self._method.roster.id_of(node)}"
+                if isinstance(error, AbsentError) and self._method.options.min_replies:
+                    self._console.warn(f"{exchange}, {client}: {error}")
+                    return node, error
                 raise RoundError(exchange, client, _node_failure(error)) from error
             return node, result
 
-        return dispatch([partial(ask, *call) for call in calls], self._transport.concurrency)
+        answers = dispatch([partial(ask, *call) for call in calls], self._transport.concurrency)
+        away = [answer for _, answer in answers if isinstance(answer, AbsentError)]
+        return [pair for pair in answers if not isinstance(pair[1], AbsentError)], away
 
 
 @contextmanager

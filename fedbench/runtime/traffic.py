@@ -28,7 +28,7 @@ class Traffic:
         """Count one exchange's downloads. Those of a mid-run evaluation are no new broadcast."""
         sent, full = self._sizes(payloads)
         self._progress.wire_bytes += sent
-        if broadcast:
+        if broadcast and payloads:
             self._progress.total_comm_bytes += (
                 full * (self._num_clients or len(payloads)) // len(payloads)
             )

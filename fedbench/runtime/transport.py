@@ -10,17 +10,24 @@ from flwr.common import Parameters
 from flwr.server import ClientManager, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 
+from fedbench.errors import RunError
+from fedbench.files import sync
 from fedbench.messages import Scalar
 from fedbench.parameters import ArrayParameters, arrays_of
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.worker import Worker, explained
+from fedbench.storage.bundles import FolderStore
 
 _OK = common.Status(common.Code.OK, "")
 _NOTHING = ArrayParameters.of([])
 
 
+class AbsentError(RunError):
+    """A node has stayed away."""
+
+
 class Transport:
-    """Flower's own messages. Its nodes keep their states on disk themselves."""
+    """Flower's own messages. Its simulated nodes keep their states in the run's folder."""
 
     def __init__(self, manager: ClientManager, concurrency: int) -> None:
         self.manager = manager
@@ -30,8 +37,13 @@ class Transport:
     def commit(self, tags: Mapping[int, str]) -> None:
         """Note that an exchange is over, and that these are the accepted states."""
 
-    def persist(self, tags: Mapping[int, str]) -> None:
-        """See to it that these states are in the run's folder."""
+    def persist(self, tags: Mapping[int, str], store: FolderStore) -> None:
+        """See to it that these states survive a power cut."""
+        for client_id, tag in tags.items():
+            sync(store.path(client_id, tag))
+
+    def announce_predictors(self, facts: Mapping[str, Any]) -> None:
+        """Note what a file of predictors must know of the run, before they are asked for."""
 
 
 class DirectTransport(Transport, ABC):

@@ -114,7 +114,7 @@ class Predictor:
             images: [n, channels, height, width]. Floats are taken as normalised, uint8 as raw.
                 For other data, [n, features], dense or sparse. If the data was a table, also a
                 data frame or a dict of its raw columns.
-            client_id: whose predictor to use; by default the target's, if there is one.
+            client_id: whose predictor to use; by default the target's, or a node's own.
             batch_size: images in a forward pass. Other sizes can change the rounding.
             view: the predictor that the protocol uses on the `local` or the `global` test set.
         """
@@ -156,19 +156,27 @@ class Predictor:
 
     def _parts(self, client_id: int | None, view: str) -> tuple[int, bool, Head]:
         """Return the position of a client's backbone, whether all stages count, and its head."""
+        clients = self._stored["clients"]
         if self.target is not None:
             if client_id not in (None, self.target):
                 raise InputError(
                     f"client {client_id!r}: only the target, {self.target}, has a predictor"
                 )
             client_id = 0
+        elif client_id is None and "node" in self._stored:
+            client_id = int(self._stored["node"])
         elif client_id is None:
             raise InputError(f"name a client, from 0 to {self.num_clients - 1} (--client)")
         elif not isinstance(client_id, Integral) or not 0 <= client_id < self.num_clients:
             raise InputError(f"client {client_id!r}: this run has 0 to {self.num_clients - 1}")
         if view not in VIEWS:
             raise InputError(f"view {view!r} is neither 'local' nor 'global'")
-        client = self._stored["clients"][client_id]
+        if not (client := clients[client_id]) or not client[view]:
+            whose = client_id if self.target is None else self.target
+            raise InputError(
+                f"{self._path} lacks client {whose}'s {view} predictor: in a deployment, it lies "
+                "on that client's node"
+            )
         return client["backbone"], client["multilayer"], rebuild_head(client[view], self._path)
 
     def _stock_model(self, position: int) -> Model:

@@ -40,8 +40,9 @@ def read_bundle(path: Path) -> Bundle:
 class FolderStore:
     """Clients' states as `<folder>/<client>/<run>-<round>.npz`. Runs can share a folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, durable: bool = False) -> None:
         self.folder = folder
+        self._durable = durable  # Otherwise a resume point syncs the states that it needs.
 
     def path(self, client_id: int, tag: str) -> Path:
         """Return the file of one state."""
@@ -56,7 +57,7 @@ class FolderStore:
     def save(self, client_id: int, tag: str, state: Bundle, keep: set[str]) -> None:
         """Store a state, and delete this run's others unless they are in `keep`."""
         path = self.path(client_id, tag)
-        write_bundle(path, state, durable=False)  # A resume point syncs the ones that it needs.
+        write_bundle(path, state, durable=self._durable)
         for other in path.parent.glob(f"{tag.partition('-')[0]}-*.npz"):
             if other.stem not in {tag, *keep}:
                 other.unlink(missing_ok=True)

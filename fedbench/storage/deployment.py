@@ -4,6 +4,8 @@ format_version, and the run's facts
 backbones: [{tensors: the stock backbone's state dict, crc32}]
 clients:   [{backbone: a position in that list, multilayer, local: head, global: head}]
 head:      {kind: its class, numbers, tensors, crc32}
+
+In a deployment, a client or a head is None where it is private to another machine.
 """
 
 import hashlib
@@ -46,19 +48,37 @@ def describe_predictor(model: Model, heads: Heads, download: Bundle) -> Bundle:
     return upload
 
 
+def shared_parts(upload: Bundle, download: Bundle) -> Bundle:
+    """Cut a described predictor down to the parts that only repeat what the server has sent."""
+    layout, sent = json.loads(str(upload.scalars["predictor"])), _by_name(download).values()
+
+    def is_shared(part: str) -> bool:
+        known = (any(np.array_equal(own, a) for a in sent) for own in upload[part].values())
+        return not layout[part].get("numbers") and all(known)
+
+    views = [name for name in VIEWS if is_shared(name)]
+    if not (views and is_shared("backbone")):
+        return Bundle()
+    layout |= {name: None for name in VIEWS if name not in views}
+    parts = {name: upload[name] for name in ("backbone", *views)}
+    return Bundle({"predictor": json.dumps(layout)}, **parts)
+
+
 class DeploymentWriter:
     """Takes the predictors in client order. Private backbones wait in `spool`, not in memory."""
 
     def __init__(self, model: Model, spool: Path) -> None:
         self._model, self._spool = model, spool
         self._backbones: list[dict[str, Any]] = []
-        self._clients: list[dict[str, Any]] = []
+        self._clients: dict[int, dict[str, Any]] = {}
         self._positions: dict[tuple[bytes, ...], int] = {}
         self._tensors: dict[bytes, Tensor] = {}
         self._sent: dict[int, tuple[Array, bytes]] = {}
 
-    def add(self, upload: Bundle, download: Bundle) -> None:
-        """Take what `describe_predictor` made of this download."""
+    def add(self, client_id: int, upload: Bundle, download: Bundle) -> None:
+        """Take what `describe_predictor` made of this download, or its `shared_parts`."""
+        if "predictor" not in upload.scalars:
+            return
         layout, known = json.loads(str(upload.scalars["predictor"])), _by_name(download)
 
         def gather(part: str) -> tuple[Arrays, tuple[bytes, ...]]:
@@ -66,24 +86,24 @@ class DeploymentWriter:
             digests = (_digest(own[n]) if n in own else self._digest_once(known[n]) for n in names)
             return {n: own[n] if n in own else known[n] for n in names}, tuple(digests)
 
-        client = {
+        client: dict[str, Any] = dict.fromkeys(VIEWS)
+        client |= {
             "backbone": self._position(*gather("backbone")),
             "multilayer": layout["multilayer"],
         }
-        for name in VIEWS:
+        for name in filter(layout.get, VIEWS):
             arrays, digests = gather(name)
             for digest, array in zip(digests, arrays.values(), strict=True):
-                if (
-                    digest not in self._tensors
-                ):  # PyTorch writes one tensor once, however often used.
+                if digest not in self._tensors:  # PyTorch then writes it once for all its uses.
                     self._tensors[digest] = to_tensor(array)
             tensors = {key: self._tensors[d] for key, d in zip(arrays, digests, strict=True)}
             client[name] = layout[name] | _sealed(tensors)
-        self._clients.append(client)
+        self._clients[client_id] = client
 
     def write(self, path: Path, **facts: Any) -> None:
         """Write the file."""
-        content = {"backbones": self._backbones, "clients": self._clients}
+        scored = range(facts["num_clients"]) if facts["target"] is None else [facts["target"]]
+        content = {"backbones": self._backbones, "clients": [*map(self._clients.get, scored)]}
         tensor_files.save(path, {"format_version": FORMAT_VERSION, **facts, **content})
 
     def _position(self, arrays: Arrays, digests: tuple[bytes, ...]) -> int:

@@ -55,15 +55,19 @@ def write_detail(
     path: Path, config: Mapping[str, Any], timestamp: str, record: Sequence[Evaluation]
 ) -> None:
     """Write the counts of every evaluation so far."""
-    first = record[0].counts
+    # A client that was absent from an evaluation has zeros there.
+    train, local, shared = (
+        np.max([getattr(row.counts, table) for row in record], axis=0)
+        for table in ("train", "local_total", "global_total")
+    )
     has_global_test = config["global_test"] != "local"
     static = {
-        "client_ids": np.arange(len(first.train), dtype=np.int64) + (config["target"] or 0),
-        "class_ids": np.arange(first.train.shape[1], dtype=np.int64),
-        "train_samples": first.train.sum(1),
-        "test_samples": first.local_total.sum(1),
-        "train_label_counts": first.train,
-        "test_label_counts": first.local_total,
+        "client_ids": np.arange(len(train), dtype=np.int64) + (config["target"] or 0),
+        "class_ids": np.arange(train.shape[1], dtype=np.int64),
+        "train_samples": train.sum(1),
+        "test_samples": local.sum(1),
+        "train_label_counts": train,
+        "test_label_counts": local,
     }
     series: dict[str, Array] = {
         "loop_round_idx": np.array([row.step for row in record], dtype=np.int64),
@@ -71,7 +75,7 @@ def write_detail(
     }
     views = {"personalized": "local"}
     if has_global_test:
-        static["global_test_label_counts"] = first.global_total[0]
+        static["global_test_label_counts"] = shared.max(0)
         views["generalization"] = "global"
     for theirs, ours in views.items():
         for kind in ("correct", "total"):

@@ -27,7 +27,8 @@ LABEL_NAMES = ("label", "class", "target", "y")
 _ADVICE = " Mend it, or name the column in --text_columns or --drop_columns."
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
+    """Return what different spellings of a column's name have in common."""
     return " ".join(name.casefold().replace("_", " ").split())
 
 
@@ -35,7 +36,7 @@ def position(sheet: Sheet, name: str) -> int:
     """Find a column, whatever its case and spacing."""
     header = sheet.header.cells
     found = [j for j, cell in enumerate(header) if cell == name] or [
-        j for j, cell in enumerate(header) if _key(cell) == _key(name)
+        j for j, cell in enumerate(header) if column_key(cell) == column_key(name)
     ]
     if len(found) != 1:
         hint = "" if found else suggestion(name, header)
@@ -45,13 +46,19 @@ def position(sheet: Sheet, name: str) -> int:
 
 def open_labelled(path: Path, label_column: str | None) -> tuple[Sheet, int]:
     """Return a table that has rows, and the position of its labels."""
-    wanted = [_key(label_column)] if label_column else LABEL_NAMES
+    wanted = [column_key(label_column)] if label_column else LABEL_NAMES
     sheet = read_sheet(
         path,
-        lambda cells: sum(map(bool, cells)) > 1 and any(_key(cell) in wanted for cell in cells),
+        lambda cells: (
+            sum(map(bool, cells)) > 1 and any(column_key(cell) in wanted for cell in cells)
+        ),
         f"that names the column {' or '.join(wanted)}: give yours as --label_column",
     )
-    found = [label_column] if label_column else [c for c in sheet.header.cells if _key(c) in wanted]
+    found = (
+        [label_column]
+        if label_column
+        else [c for c in sheet.header.cells if column_key(c) in wanted]
+    )
     if len(found) > 1:
         raise InputError(f"{path}: the labels may be in {listing(found)}. Give --label_column.")
     if not sheet.rows:
@@ -144,10 +151,10 @@ def no_inputs(index: Index) -> Values:
 
 def read_rows(path: Path, columns: Sequence[Column], decimal: str | None) -> dict[str, Values]:
     """Read the values of these columns from a table to be labelled. Others are ignored."""
-    keys = {_key(column.name) for column in columns}
+    keys = {column_key(column.name) for column in columns}
     sheet = read_sheet(
         path,
-        lambda cells: 2 * len(keys & {*map(_key, cells)}) > len(keys),
+        lambda cells: 2 * len(keys & {*map(column_key, cells)}) > len(keys),
         f"that names the columns {listing(column.name for column in columns)}",
     )
     if not sheet.rows:

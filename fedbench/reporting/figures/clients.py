@@ -14,7 +14,16 @@ from matplotlib.ticker import MaxNLocator
 from fedbench.metrics import Counts, Ratios, client_scores, rare_classes
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.figures.scatter import leaders
-from fedbench.reporting.figures.style import BLUE, GREY, WIDTH, Drawing, canvas, lay_out, tag
+from fedbench.reporting.figures.style import (
+    BLUE,
+    GREY,
+    WIDTH,
+    Drawing,
+    canvas,
+    heading,
+    lay_out,
+    tag,
+)
 from fedbench.reporting.grouping import Row, Table
 from fedbench.reporting.statistics import Summary
 
@@ -48,7 +57,7 @@ def spread(analysis: Analysis) -> Drawing | None:
     grid[0].tick_params(axis="y", length=0)
     grid[0].grid(False, axis="y")
     caption = (
-        f"{table.title}. Over all clients of all seeds: a line spans the lowest to the highest, a "
+        f"{heading(table)} Over all clients of all seeds: a line spans the lowest to the highest, a "
         "box the middle half, and a dot is the median. Clients without such samples are left out."
     )
     return lay_out(figure, "clients", "The spread over clients", caption, rows)
@@ -77,7 +86,7 @@ def class_maps(analysis: Analysis) -> Drawing | None:
     across = min(len(rows), 3 if long <= 12 else 2 if long <= 40 else 1)
     down = math.ceil(len(rows) / across)
     cell = min((WIDTH - 1.2) / across / long, 0.3)
-    tall = min(max(cell, 0.07), 2.6 / short)
+    tall = min(max(cell, 0.055), 2.2 / short)
     width = min(WIDTH, max(4.5, across * (cell * long + 0.4) + 1))
     figure = canvas(down * (short * tall + 0.4) + 0.5, width)
     names = ("Client", "Class") if clients > classes else ("Class", "Client")
@@ -96,7 +105,9 @@ def class_maps(analysis: Analysis) -> Drawing | None:
         keys.append(Patch(color=_NO_SAMPLES, label="No test samples"))
     figure.legend(handles=keys, loc="outside upper center", ncols=3, handlelength=1)
     over = "of each row's first seed" if table.pooled else "as the mean over the seeds"
-    caption = f"{table.title}. Each client's accuracy on each class of the global test set, {over}."
+    caption = (
+        f"{heading(table)} Each client's accuracy on each class of the global test set, {over}."
+    )
     if len(rows) < len(every):
         caption += f" Of {len(every)} rows: any baseline, the Pareto front, then the best others."
     return lay_out(figure, "classes", "Clients × classes", caption, rows)

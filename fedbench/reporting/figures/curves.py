@@ -20,10 +20,12 @@ from fedbench.reporting.figures.style import (
     Drawing,
     axis_title,
     canvas,
+    heading,
     lay_out,
     tag,
 )
 from fedbench.reporting.grouping import Row, labels, split
+from fedbench.reporting.notes import cautions
 from fedbench.reporting.options import show
 from fedbench.reporting.records import SCORES
 
@@ -40,7 +42,7 @@ def learning(analysis: Analysis) -> Drawing | None:
     rows = [row for row in table.rows if any(seed_curves(row, key) for key in analysis.focus)]
     if not rows:
         return None
-    caption = f"{table.title}. {_BANDS} {_target_note(analysis)}"
+    caption = f"{heading(table)} {_BANDS} {_target_note(analysis)}"
     if len(rows) > _MOST_PANELS:
         caption += f" These are the first {_MOST_PANELS} of {len(rows)} rows."
     rows = rows[:_MOST_PANELS]
@@ -73,8 +75,8 @@ def _apart(analysis: Analysis, rows: list[Row]) -> Figure:
         axes.set_title(tag(row, analysis.table.rows, 32))
         axes.set(ylim=(min(0, axes.get_ylim()[0]) * ("target_kappa" in looks), 100))
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[2.5, 5, 10]))
-        axes.set_xlabel("Rounds" * (index + across >= len(rows)))
-        axes.set_ylabel("%" * (index % across == 0))
+        axes.set_xlabel("Rounds" * (index // across == down - 1))
+        axes.set_ylabel("Score (%)" * (index % across == 0))
         axes.tick_params(labelleft=index % across == 0)
     _legend(figure, {SCORES[key]: look for key, look in looks.items()})
     return figure
@@ -99,7 +101,7 @@ def mu_sweeps(analysis: Analysis) -> Iterator[Drawing]:
             right.set(ylabel=axis_title(_LOSS), title=tag(row, table.rows, 52))
         for axes in grid[-1]:
             axes.set_xlabel("Rounds")
-        caption = f"{table.title}. {_BANDS} {_target_note(analysis)}"
+        caption = f"{heading(table)} {_BANDS} {_target_note(analysis)}"
         name = "mu" + f"{number}" * (number > 1)
         yield lay_out(figure, name, f"{rows[0].first.name} for each μ", caption, rows)
 
@@ -143,7 +145,8 @@ def _straggler_grid(columns: list[list[Analysis]], key: str, name: str) -> Drawi
         panels[-1].set_xlabel("Rounds")
     shown = [replace(row, label=label) for label, row in {v: k for k, v in names.items()}.items()]
     _legend(figure, {tag(row, [row], 200): looks[row.label] for row in shown})
-    caption = _BANDS + f" {_target_note(columns[0][0])}" * (key != _LOSS)
+    said = dict.fromkeys(text for column in columns for a in column for text in cautions(a.table))
+    caption = " ".join([*said, _BANDS, *[_target_note(columns[0][0])] * (key != _LOSS)])
     return lay_out(figure, name, f"Stragglers: {axis_title(key)}", caption, names)
 
 
@@ -192,7 +195,7 @@ def _number(axes: Axes, reached: list[tuple[int, float, str]]) -> None:
             (first, lowest),
             (2, -9 - 8 * line),
             textcoords="offset points",
-            size=6.5,
+            size=7.5,
             color=colour,
             bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.75, "pad": 0.5},
             in_layout=False,
@@ -201,7 +204,7 @@ def _number(axes: Axes, reached: list[tuple[int, float, str]]) -> None:
 
 def _legend(figure: Figure, looks: dict[str, Look]) -> None:
     handles = [Line2D([], [], color=colour, linestyle=dash) for colour, dash in looks.values()]
-    across = max(1, min(5, int(figure.get_figwidth() * 15 / (max(map(len, looks)) + 9))))
+    across = max(1, min(5, int(figure.get_figwidth() * 16 / (max(map(len, looks)) + 9))))
     figure.set_figheight(figure.get_figheight() + 0.15 * ((len(looks) - 1) // across))
     # Older releases leave out a label that starts with an underscore.
     names = [f" {name}" if name.startswith("_") else name for name in looks]

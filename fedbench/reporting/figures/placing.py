@@ -11,11 +11,15 @@ from matplotlib.textpath import text_to_path
 from fedbench.metrics import Ratios
 
 #: All lengths are in points.
-_FONT, _HEIGHT, _DOT = 6.5, 8.0, 3.2
-_DISTANCES = (4.5, 9, 14, 20, 28, 38, 50, 65, 85, 110, 140)
+_FONT, _HEIGHT, _DOT = 7.5, 8.4, 3.2
+_DISTANCES = (3.5, 7, 11, 15, 20, 28, 38, 50, 65, 85, 110, 140)
 _ANGLES = np.radians(np.arange(0, 360, 15))
 _ALONG = np.linspace(0.1, 0.95, 9)
-_COVERING, _CROSSING = 1e4, 25
+#: By how much a label must be nearer to its own point than to any other.
+_MARGIN = 2.5
+#: Costs, beside a label's distance: for covering a label or a point, for crossing another
+#: label's line, and for lying on a bar.
+_COVERING, _CROSSING, _STRUCK = 1e4, 25, 12
 
 
 def label_points(axes: Axes, points: Ratios, names: Sequence[str], bold: Sequence[bool]) -> None:
@@ -24,14 +28,21 @@ def label_points(axes: Axes, points: Ratios, names: Sequence[str], bold: Sequenc
     dots = axes.transData.transform(points) * scale
     weights = ["bold" if strong else "normal" for strong in bold]
     widths = {i: _width(name, weights[i]) for i, name in enumerate(names) if name}
-    placed = _arrange(dots, widths, np.asarray(axes.bbox.extents) * scale)
+    paths = [line.get_path() for line in axes.lines if line.get_linestyle() != "None"]
+    paths += [path for bars in axes.collections for path in bars.get_paths()]
+    corners = [axes.transData.transform(path.vertices) * scale for path in paths]
+    # Bars and steps run along an axis, so each stretch is a box without area.
+    lines = np.vstack(
+        [np.hstack([np.minimum(c[:-1], c[1:]), np.maximum(c[:-1], c[1:])]) for c in corners]
+    )
+    placed = _arrange(dots, widths, np.asarray(axes.bbox.extents) * scale, lines)
     to_data, leaders = axes.transData.inverted().transform, []
     for index, box in placed.items():
         x, y = to_data((box[:2] + box[2:]) / 2 / scale)
         axes.text(x, y, names[index], ha="center", va="center", size=_FONT, weight=weights[index])
         end = np.clip(dots[index], box[:2], box[2:])
-        near = np.linalg.norm(dots - np.clip(dots, box[:2], box[2:]), axis=1)
-        if near[index] > _DISTANCES[0] + 1 or np.count_nonzero(near < near[index] + 2) > 1:
+        (near,) = _gaps(dots, box[None])
+        if near[index] > _DISTANCES[0] + 1 or np.count_nonzero(near < near[index] + _MARGIN) > 1:
             leaders.append([points[index], to_data(end / scale)])
     axes.add_collection(LineCollection(leaders, colors="#555555", lw=0.4, zorder=2), autolim=False)
 
@@ -41,7 +52,9 @@ def _width(name: str, weight: str) -> float:
     return float(text_to_path.get_text_width_height_descent(name, font, ismath=False)[0]) * 1.04 + 2
 
 
-def _arrange(dots: Ratios, widths: dict[int, float], frame: Ratios) -> dict[int, Ratios]:
+def _arrange(
+    dots: Ratios, widths: dict[int, float], frame: Ratios, lines: Ratios
+) -> dict[int, Ratios]:
     """Give each label its cheapest box, the most crowded first; then let each choose again."""
     crowding = (np.linalg.norm(dots[:, None] - dots, axis=2) < 30).sum(1)
     order = sorted(widths, key=lambda index: -crowding[index])
@@ -51,7 +64,15 @@ def _arrange(dots: Ratios, widths: dict[int, float], frame: Ratios) -> dict[int,
         boxes, cost = _candidates(dots[index], widths[index])
         outside = (boxes[:, :2] < frame[:2]).any(1) | (boxes[:, 2:] > frame[2:]).any(1)
         cost += _COVERING * (10 * outside + _overlaps(boxes, np.delete(markers, index, 0)))
-        choices[index] = boxes, cost, _leaders(dots[index], boxes)
+        cost += _STRUCK * np.minimum(_overlaps(boxes, lines), 2)
+        # Where another point is as near, a label needs a line that is long enough to be seen.
+        gaps = _gaps(dots, boxes)
+        unclear = np.count_nonzero(gaps < gaps[:, [index]] + _MARGIN, axis=1) > 1
+        cost += _STRUCK * (unclear & (gaps[:, index] < _DISTANCES[2] - 1))
+        leaders = _leaders(dots[index], boxes)
+        apart = markers[np.linalg.norm(dots - dots[index], axis=1) > 2 * _DOT]
+        cost += _STRUCK * _overlaps(leaders.reshape(-1, 4), apart).reshape(len(boxes), -1).any(1)
+        choices[index] = boxes, cost, leaders
     placed: dict[int, Ratios] = {}
     for index in order * 3:
         placed.pop(index, None)
@@ -73,6 +94,12 @@ def _candidates(dot: Ratios, width: float) -> tuple[Ratios, Ratios]:
     half = np.array([width, _HEIGHT]) / 2
     centres = dot + distance[:, None] * direction + np.clip(2 * direction, -1, 1) * half
     return np.hstack([centres - half, centres + half]), distance + 1 - direction[:, 0]
+
+
+def _gaps(dots: Ratios, boxes: Ratios) -> Ratios:
+    """Return the distances [box, dot]."""
+    nearest = np.clip(dots, boxes[:, None, :2], boxes[:, None, 2:])
+    return np.asarray(np.linalg.norm(dots - nearest, axis=2))
 
 
 def _leaders(dots: Ratios, boxes: Ratios) -> Ratios:

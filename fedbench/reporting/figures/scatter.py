@@ -11,7 +11,16 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from fedbench.metrics import Ratios
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.figures.placing import label_points
-from fedbench.reporting.figures.style import BLUE, ORANGE, Drawing, axis_title, canvas, lay_out, tag
+from fedbench.reporting.figures.style import (
+    BLUE,
+    ORANGE,
+    Drawing,
+    axis_title,
+    canvas,
+    heading,
+    lay_out,
+    tag,
+)
 from fedbench.reporting.grouping import Row, Table
 from fedbench.reporting.sheets import size
 from fedbench.reporting.statistics import Summary, pareto_front
@@ -34,7 +43,7 @@ def trade_off(analysis: Analysis) -> Drawing | None:
     _plot(axes, rows, points, errors, front, "steps-pre")
     axes.set(xlabel=axis_title(_TRADE_OFF[0]), ylabel=axis_title(_TRADE_OFF[1]))
     _legend(figure)
-    caption = f"{table.title}. {_BARS} No other mean is as good in both as one on the front."
+    caption = f"{heading(table)} {_BARS} On the front, no other mean is better in both."
     drawing = lay_out(figure, "pareto", "Local against Unseen", caption, rows)
     _label(axes, table, rows, points, front)
     return drawing
@@ -65,7 +74,7 @@ def traffic(analysis: Analysis) -> Drawing | None:
         axes.set(xlabel="Traffic (logarithmic)", ylabel=axis_title(key))
         drawn.append((axes, table, rows, points, front))
     _legend(figure)
-    caption = f"{table.title}. {_BARS} Traffic is total_comm_bytes"
+    caption = f"{heading(table)} {_BARS} Traffic is total_comm_bytes"
     heads = any(row.first.backbone_source for row in sent)
     caption += "; that of a head includes the training of its backbone." if heads else "."
     if left_out := sum(bool(row.runs) and row not in sent for row in table.rows):
@@ -125,7 +134,7 @@ def _plot(
 
 
 def _byte_axis(axes: Axes, least: float, most: float) -> None:
-    margin = max((most / least) ** 0.12, 1.5)
+    margin = max((most / least) ** 0.25, 1.5)
     axes.set_xscale("log")
     axes.set_xlim(least / margin, most * margin)
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if most / least > 200 else (1, 2, 5)))

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from fedbench.reporting import notes
-from fedbench.reporting.grouping import Row
+from fedbench.reporting.grouping import Row, Table
 from fedbench.reporting.records import SCORES
 
 #: Okabe and Ito's colours, without their yellow. A dash or a shape always repeats the colour.
@@ -29,9 +29,11 @@ WIDTH = 7.0
 _LONGEST_NAME = 40
 _STYLE = {
     "figure.dpi": 200,
-    "font.size": 7.5,
-    "axes.titlesize": 8,
-    "axes.labelsize": 8,
+    # Like Times, it comes with matplotlib, and it is embedded in a quarter of the default's time.
+    "font.family": ["STIXGeneral", "DejaVu Sans"],
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "axes.labelsize": 9,
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -94,9 +96,9 @@ def lay_out(figure: Figure, name: str, title: str, caption: str, rows: Iterable[
     """Put the caption under the figure, so that it travels with it, and fix every position."""
     said = notes.footnotes(rows, unnamed=notes.MARKS)
     width, height = figure.get_size_inches()
-    lines = [part for text in (caption, *said) for part in textwrap.wrap(text, int(width * 19.5))]
-    figure.set_size_inches(width, height + 0.11 * len(lines))
-    figure.supxlabel("\n".join(lines), x=0.008, ha="left", fontsize=6.3, color="#444444")
+    lines = [part for text in (caption, *said) for part in textwrap.wrap(text, int(width * 21))]
+    figure.set_size_inches(width, height + 0.125 * len(lines))
+    figure.supxlabel("\n".join(lines), x=0.008, ha="left", fontsize=7.3, color="#333333")
     engine = figure.get_layout_engine()
     assert engine
     engine.execute(figure)
@@ -108,8 +110,13 @@ def save(drawing: Drawing) -> Picture:
     """Render a drawing. Equal drawings give equal bytes."""
     pdf, png = io.BytesIO(), io.BytesIO()
     drawing.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    drawing.figure.savefig(png, format="png")
+    drawing.figure.savefig(png, format="png", pil_kwargs={"compress_level": 3})
     return Picture(drawing.name, drawing.title, drawing.caption, pdf.getvalue(), png.getvalue())
+
+
+def heading(table: Table) -> str:
+    """Begin a caption with the table's title, and what changes the meaning of its numbers."""
+    return " ".join([f"{table.title}.", *notes.cautions(table)])
 
 
 def tag(row: Row, rows: Sequence[Row], longest: int = _LONGEST_NAME) -> str:

@@ -1,0 +1,36 @@
+"""`fedbench join NODE`."""
+
+import os
+from functools import partial
+
+from fedbench.arguments import Parser
+from fedbench.config import AbsolutePath, Options, option
+from fedbench.deploy.folders import NodeFolder
+from fedbench.deploy.join import join
+from fedbench.runtime.process import QUIET, environment
+from fedbench.storage.pretrained import Pretrained
+
+
+class JoinOptions(Options):
+    """What a site brings itself."""
+
+    data: AbsolutePath | None = option(None, "its own shard, from `fedbench prepare --like NODE`")
+    key: AbsolutePath | None = option(None, "its own private key")
+    pretrained: str | None = option(None, "its copy of the weights, for runs with --pretrained")
+
+
+def main(argv: list[str]) -> None:
+    """Take part in every run of the server, until Ctrl-C."""
+    parser = Parser("fedbench join", "Take part in every run of a deployment, until Ctrl-C.")
+    parser.add_argument("node", metavar="NODE", help="this machine's folder from `fedbench deploy`")
+    parser.add_options(JoinOptions.model_fields)
+    parsed = parser.read(argv)
+    options, node = JoinOptions.parse(dict(parsed.pairs)), NodeFolder(parsed.node)
+    say = partial(print, flush=True)
+    weights = Pretrained.open(options.pretrained, say).path if options.pretrained else None
+    # The SuperNode and the processes that answer it meet on loopback, which no proxy reaches.
+    direct = ",".join(
+        filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])
+    )
+    with environment(QUIET | {"no_proxy": direct, "FLWR_LOG_LEVEL": "ERROR"}):
+        join(node, options.key or node.path / node.KEY, options.data, weights, say)

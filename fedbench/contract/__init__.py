@@ -1,0 +1,1 @@
+"""What every method owes, whoever wrote it: the checks behind `fedbench check`."""

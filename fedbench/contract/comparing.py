@@ -1,0 +1,98 @@
+"""Hold a finished run against another, or against its own predictors."""
+
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedbench.data.locate import open_dataset
+from fedbench.messages import Array
+from fedbench.serving.predictor import Predictor, View
+from fedbench.storage.run_folder import read_json
+
+
+class BreachError(AssertionError):
+    """A method does not keep the contract."""
+
+
+def require(holds: object, otherwise: str) -> None:
+    """Raise a `BreachError` unless it holds."""
+    if not holds:
+        raise BreachError(otherwise)
+
+
+def weights(run: Path) -> dict[str, Tensor]:
+    """Return the final model."""
+    state: dict[str, Tensor] = _load(run, "*_terminal.pt")["state_dict"]
+    return state
+
+
+def deployment(run: Path) -> dict[str, Any]:
+    """Return the stored predictors."""
+    return _load(run, "*_deployment.pt")
+
+
+def _load(run: Path, pattern: str) -> dict[str, Any]:
+    return dict(torch.load(next(Path(run).glob(pattern)), weights_only=True))
+
+
+def detail(run: Path) -> dict[str, Array]:
+    """Return the counts of every evaluation."""
+    with h5py.File(Path(run) / "data" / "detail.h5") as file:
+        return {name: rows[()] for name, rows in file["eval"].items()}
+
+
+def checksums(stored: dict[str, Any]) -> list[list[int | None] | None]:
+    """Return those of each client's backbone and heads; None for what the file lacks."""
+    return [
+        c
+        and [
+            p and p["crc32"] for p in (stored["backbones"][c["backbone"]], c["local"], c["global"])
+        ]
+        for c in stored["clients"]
+    ]
+
+
+def assert_same_run(
+    a: Path, b: Path, *, same_schedule: bool = True, predictors: bool = True
+) -> None:
+    """Weights, predictors and metrics are equal to the bit; with one `eval_gap`, every row is."""
+    ours, theirs = weights(a), weights(b)
+    require(ours.keys() == theirs.keys(), "the final models have different tensors")
+    for name, tensor in ours.items():
+        require(torch.equal(tensor, theirs[name]), f"the final models differ in {name}")
+    if predictors:
+        require(checksums(deployment(a)) == checksums(deployment(b)), "the predictors differ")
+    first, second = (read_json(Path(run) / "metrics.json") for run in (a, b))
+    if same_schedule:
+        rows, other = detail(a), detail(b)
+        same = rows.keys() == other.keys() and all(np.array_equal(rows[k], other[k]) for k in rows)
+        require(same, "the counts of an evaluation differ")
+    else:
+        del first["wire_bytes"], second["wire_bytes"]
+    require(
+        first == second,
+        f"the metrics differ in {sorted({k for k, _ in first.items() ^ second.items()})}",
+    )
+
+
+def assert_predicts_its_counts(run: Path, device: str = "cpu") -> None:
+    """Every client's saved predictors give the counts of the run's last evaluation."""
+    config, record = read_json(Path(run) / "config.json"), detail(run)
+    predictor = Predictor.load(run, device, model=config["model"])
+    _, federation = open_dataset(config["data_path"], Path(config["data_root"]), print)
+    target = config["target"]
+    views: dict[View, str] = {"local": "personalized"}
+    views |= {"global": "generalization"} if target is None else {}
+    for row, k in enumerate(range(config["num_clients"]) if target is None else [target]):
+        for view, table in views.items():
+            samples = federation.shard(k, "test") if view == "local" else federation.global_test()
+            hits = predictor.predict(samples.x, k, view=view).numpy() == samples.y
+            correct = np.bincount(samples.y[hits], minlength=config["num_classes"])
+            require(
+                np.array_equal(correct, record[f"{table}_per_class_correct"][-1, row]),
+                f"client {k}'s saved {view} predictor is not the one that was scored",
+            )

@@ -1,0 +1,141 @@
+"""Short runs of one method on generated data."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedbench.config import options_class
+from fedbench.data.federation import Description
+from fedbench.data.prepare import prepare
+from fedbench.data.prepared import Stream, write_federation
+from fedbench.data.recipe import Recipe
+from fedbench.data.sources.known import Request
+from fedbench.data.sources.pool import SourceOptions
+from fedbench.errors import InputError
+from fedbench.registry import find_method
+from fedbench.runtime.launch import RunResult, run
+from fedbench.strategies.head import HeadOptions
+
+Labels = Sequence[int]
+
+
+class Trials:
+    """Its runs use every kind of state: partial participation, momentum and a decaying rate.
+
+    Args:
+        algorithm: the method, as `--algorithm` names it.
+        folder: where to write.
+        given: options that override the trials' own.
+        side: that of the generated images.
+    """
+
+    def __init__(
+        self, algorithm: str, folder: Path, given: Mapping[str, Any], side: int = 8
+    ) -> None:
+        self.algorithm, self.method = algorithm, find_method(algorithm)
+        self._folder, self._given, self._side = folder, given, side
+        self._numbers = count()
+        self._backbones: dict[tuple[Any, int], Path] = {}
+
+    def fresh(self) -> Path:
+        """Return a path that is not yet used."""
+        return self._folder / str(next(self._numbers))
+
+    def options(self, **more: Any) -> dict[str, Any]:
+        """Return the options of a run into a new folder."""
+        chosen = {
+            "algorithm": self.algorithm,
+            **self._common(),
+            **self._of_the_method(),
+            **self._given,
+            **more,
+        }
+        if "dataset" not in chosen:
+            chosen["dataset"] = self._usual_data
+        if chosen.pop("backbone", None):
+            chosen["backbone_ckpt"] = self._backbone(chosen)
+        return chosen
+
+    def run(self, **more: Any) -> RunResult:
+        """Run with those options."""
+        return run(**self.options(**more))
+
+    @cached_property
+    def baseline(self) -> Path:
+        """The folder of a run with nothing changed."""
+        return self.run().path
+
+    def data(self, train: Sequence[Labels], test: Sequence[Labels], classes: int = 4) -> Path:
+        """Write a federation with these labels, whose classes differ in brightness."""
+        random = np.random.default_rng(0)
+
+        def draw(labels: Labels) -> Stream:
+            y = np.array(labels, dtype=np.int64)
+            x = random.normal(size=(len(y), 3, self._side, self._side)) + y[:, None, None, None]
+            return Stream(y, [x.astype(np.float32)])
+
+        description = Description(
+            partition="generated",
+            class_names=[*map(str, range(classes))],
+            normalisation=None,
+            target=0 if self.method.needs_target else None,
+        )
+        clients = [(draw(a), draw(b)) for a, b in zip(train, test, strict=True)]
+        return write_federation(self.fresh(), description, clients, draw([0, 1, 2, 3] * 3)).path
+
+    def digits(self) -> str | Path:
+        """Return scikit-learn's digits; for a method that needs a target, with a shifted one."""
+        if not self.method.needs_target:
+            return "digits"
+        request = Request(SourceOptions(), self._folder, None, None, 1, print, print)
+        return prepare(
+            "digits", request, Recipe.parse({"target": "shift", "target_share": 1}), self.fresh()
+        ).path
+
+    @cached_property
+    def _usual_data(self) -> Path:
+        sizes = [37, 50, 20, 26, 33] if self._side == 8 else [16] * 5
+        return self.data(skewed(sizes), [[0, 1, 2, 3, k % 4] for k in range(5)])
+
+    def _common(self) -> dict[str, Any]:
+        return {
+            **{"data_root": self._folder / "data", "output_root": self.fresh(), "quiet": True},
+            **{"runtime": "inline", "device": "cpu", "model": "small-cnn", "seed": 1},
+            **{"rounds": 4, "eval_gap": 2, "join_ratio": 0.4, "batch_size": 16},
+            **{"momentum": 0.9, "weight_decay": 0.001},
+        }
+
+    def _of_the_method(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        with suppress(InputError):
+            options_class(self.method.client).parse({"learning_rate_decay": True})
+            options["learning_rate_decay"] = True
+        if self.method.needs_target:
+            options |= {
+                "target_batch_size": 4,
+                "target_learning_rate": 0.02,
+                "local_learning_rate": 0.02,
+            }
+        if issubclass(own := options_class(self.method), HeadOptions):
+            try:
+                options["train_backbone"] = own.parse({"train_backbone": True}).train_backbone
+            except InputError:
+                options["backbone"] = "FedAvg"
+        return options
+
+    def _backbone(self, chosen: Mapping[str, Any]) -> Path:
+        if (key := (chosen["dataset"], chosen["seed"])) not in self._backbones:
+            same = {name: chosen[name] for name in ("dataset", "seed", "model")}
+            self._backbones[key] = next(run(**self._common() | same).path.glob("*_terminal.pt"))
+        return self._backbones[key]
+
+
+def skewed(sizes: Sequence[int]) -> list[list[int]]:
+    """Return labels for clients of these sizes, each of which lacks one of 4 classes."""
+    random = np.random.default_rng(0)
+    return [((k + random.integers(3, size=n)) % 4).tolist() for k, n in enumerate(sizes)]

@@ -1,0 +1,106 @@
+"""A site's own data as one client of a federation: its classes, its shape, its preprocessing."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy import sparse
+
+from fedbench.data import partition
+from fedbench.data.encoding import Column, encode, folded
+from fedbench.data.federation import Description, Manifest
+from fedbench.data.prepare import adjusted, preparing
+from fedbench.data.prepared import PreparedFederation, Stream, write_federation
+from fedbench.data.recipe import Recipe
+from fedbench.data.samples import Inputs
+from fedbench.data.sources.known import Request, open_source
+from fedbench.data.sources.pool import Pool
+from fedbench.data.sources.tables import column_key
+from fedbench.errors import InputError, listing, suggestion
+
+
+def prepare_like(
+    source: str, request: Request, recipe: Recipe, like: Manifest, federation: str, out: Path
+) -> PreparedFederation:
+    """Write all of `source` as one client of the federation with the digest `federation`."""
+    options = request.options
+    if options.img_size or options.normalise != "auto":
+        raise InputError("--like settles --img_size and --normalise")
+    texts = tuple(c.name for c in like.columns or [] if c.categories is not None)
+    options = options.model_copy(update={"img_size": like.img_size, "text_columns": texts})
+    with preparing(source, out) as stack:
+        pool = adjusted(open_source(source, replace(request, options=options), stack), options)
+        y = _labels(pool, like.class_names)
+        pool = _encoded(pool, like.columns) if pool.table or like.columns else _shaped(pool, like)
+        if pool.is_test is None:
+            random, everything = np.random.RandomState(recipe.seed), np.arange(len(y))
+            train, test = partition.train_test(everything, 1 - recipe.local_test_share, random)
+        else:
+            train, test = np.flatnonzero(~pool.is_test), np.flatnonzero(pool.is_test)
+        if not len(train):
+            raise InputError(f"no sample of {source} is left for training")
+        description = Description(
+            partition=f"a site's own data, seed {recipe.seed}",
+            recipe={"source": Path(source).name, "like": federation},
+            class_names=like.class_names,
+            target=like.target,
+            normalisation=pool.normalisation,
+            columns=like.columns,
+        )
+        streams = Stream(y[train], pool.chunks(train)), Stream(y[test], pool.chunks(test))
+        return write_federation(out, description, [streams], None)
+
+
+def _labels(pool: Pool, class_names: list[str]) -> partition.Index:
+    """Number the classes as the federation does. They are matched by name, never by position."""
+    labels = {folded(name): c for c, name in enumerate(class_names)}
+    labels |= {name: c for c, name in enumerate(class_names)}
+    numbers = np.array(
+        [labels.get(name, labels.get(folded(name), -1)) for name in pool.class_names]
+    )
+    if unknown := [pool.class_names[c] for c in np.unique(pool.y) if numbers[c] < 0]:
+        raise InputError(
+            f"the federation has no class {listing(map(repr, unknown))}; its classes are "
+            f"{listing(class_names, 30)}.{suggestion(unknown[0], class_names)}"
+        )
+    y: partition.Index = numbers[pool.y]
+    return y
+
+
+def _encoded(pool: Pool, columns: list[Column] | None) -> Pool:
+    """Encode a table with the federation's moments and categories."""
+    if not (pool.table and columns):
+        raise InputError(f"the federation's data is {'a' if columns else 'no'} table, unlike this")
+    own = {column_key(name): values for name, values in pool.table.items()}
+    table = {c.name: own[key] for c in columns if (key := column_key(c.name)) in own}
+    if lacking := [c.name for c in columns if c.name not in table]:
+        raise InputError(f"the table lacks the federation's column {listing(lacking)}")
+    if odd := [c.name for c in columns if c.categories is None and table[c.name].dtype == object]:
+        raise InputError(f"the column {listing(odd)} must hold numbers, as in the federation")
+    return replace(pool, read=lambda at: encode(columns, {n: v[at] for n, v in table.items()}))
+
+
+def _shaped(pool: Pool, like: Manifest) -> Pool:
+    """Give images the federation's channels and moments, and sparse rows its width."""
+    shape, normalisation = like.input_shape, like.normalisation
+    if pool.normalisation and not normalisation:
+        raise InputError(
+            "the federation does not record how its pixels were normalised: give floats like its"
+        )
+
+    def read(at: partition.Index) -> Inputs:
+        x = pool.read(at)
+        if sparse.issparse(x) and len(shape) == 1 and x.shape[1] < shape[0]:
+            x = sparse.csr_matrix((x.data, x.indices, x.indptr), (len(at), shape[0]))
+        elif pool.normalisation and (x.shape[1], shape[0]) == (1, 3):
+            x = x.repeat(3, axis=1)
+        elif pool.normalisation and (x.shape[1], shape[0]) == (3, 1):
+            x = np.array([[Image.fromarray(rgb.transpose(1, 2, 0)).convert("L")] for rgb in x])
+        if x.shape[1:] != shape:
+            raise InputError(f"the federation's inputs are {list(shape)}, not {list(x.shape[1:])}")
+        return x
+
+    if pool.normalisation and normalisation:
+        normalisation = replace(normalisation, scale=pool.normalisation.scale)
+    return replace(pool, read=read, normalisation=normalisation)

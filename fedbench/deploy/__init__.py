@@ -1,0 +1,1 @@
+"""Runs on real machines, through Flower's SuperLink and SuperNodes."""

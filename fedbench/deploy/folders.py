@@ -1,0 +1,221 @@
+"""The folders of a deployment: the server's, which has no samples, and one for each node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from scipy import sparse
+
+from fedbench.data.federation import SPLITS, Digest, Federation, Manifest, Split
+from fedbench.data.prepared import MANIFEST, PreparedFederation
+from fedbench.data.samples import Samples
+from fedbench.deploy.credentials import PublicKey, as_text, read_public_key
+from fedbench.errors import InputError
+from fedbench.files import expand, read_table
+
+FORMAT_VERSION = 1
+AUTHORITY = "ca.crt"
+
+
+class _Card(BaseModel):
+    format_version: int = FORMAT_VERSION
+    host: str
+    port: int
+
+    @property
+    def address(self) -> str:
+        """Where nodes find the server."""
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Shard(BaseModel):
+    """What the server knows of a node's data."""
+
+    #: Of its samples, and of how a model sees them.
+    digest: str
+    #: Whether its site has prepared it.
+    own: bool = False
+    train_counts: list[int]
+    test_counts: list[int]
+    validation_counts: list[int] | None = None
+
+
+class ServerCard(_Card):
+    """server.json."""
+
+    #: What run folders call the data, and what `--dataset` was.
+    setting: str
+    dataset: str
+    manifest: Manifest
+    global_digest: str
+    #: The digest of the shard that each node was dealt; None where its site must bring one.
+    shards: list[str | None]
+
+
+class NodeCard(_Card):
+    """node.json."""
+
+    client_id: int
+    #: The digest of the federation that the deployment was made from.
+    federation: str
+
+
+Card = TypeVar("Card", ServerCard, NodeCard)
+
+
+def _read_card(path: Path, kind: type[Card]) -> Card:
+    if not path.is_file():
+        raise InputError(
+            f"{path.parent} has no {path.name}: name the {path.stem} folder that "
+            "`fedbench deploy` wrote"
+        )
+    table = read_table(path)
+    if table.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {table.get('format_version')}: it needs a newer fedbench"
+        )
+    try:
+        return kind.model_validate(table)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"{path}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        ) from None
+
+
+class ServerFolder:
+    """The card, the app, the certificate and the nodes' public keys."""
+
+    CARD, CERTIFICATE, KEY, APP = "server.json", "server.crt", "server.key", "app"
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = expand(path).absolute()
+        self.card = _read_card(self.path / self.CARD, ServerCard)
+
+    def keys(self) -> list[PublicKey]:
+        """Return each client's public key."""
+        keys = [read_public_key(key_file(self.path, k)) for k in range(len(self.card.shards))]
+        owners: dict[bytes, int] = {}
+        for k, key in enumerate(keys):
+            if (first := owners.setdefault(as_text(key), k)) != k:
+                raise InputError(
+                    f"clients {first} and {k} have the same key in {self.path / 'keys'}"
+                )
+        return keys
+
+    def last_seen(self, client_id: int) -> Path:
+        """Return the file of what a node last said of itself, for a run that starts without it."""
+        return self.path / "nodes" / f"{client_id}.json"
+
+    def federation(self, shards: list[Shard] | None = None) -> tuple[str, Federation]:
+        """Return the setting's name and the federation, as dealt or as the nodes have it."""
+        manifest = self.card.manifest
+        if shards and any(shard.own for shard in shards):
+            digest = Digest()
+            digest.add(self.card.global_digest, *(shard.digest for shard in shards))
+            target = manifest.target
+            changes: dict[str, object] = {
+                "digest": str(digest),
+                "partition": "the sites' own data",
+                "recipe": {},
+                "train_counts": [shard.train_counts for shard in shards],
+                "test_counts": [shard.test_counts for shard in shards],
+                "validation_counts": None if target is None else shards[target].validation_counts,
+            }
+            manifest = manifest.model_copy(update=changes)
+        return self.card.setting, _Elsewhere(self.path, manifest)
+
+
+def key_file(server: Path, client_id: int) -> Path:
+    """Return where the server keeps a client's public key."""
+    return server / "keys" / f"{client_id}.pub"
+
+
+class _Elsewhere(Federation):
+    def shard(self, client_id: int, split: Split) -> Samples:
+        raise AssertionError("the server has no samples")
+
+    def global_test(self) -> Samples:
+        raise AssertionError("the server has no samples")
+
+
+class NodeFolder:
+    """The card, the key, and in data/ a federation of one client with the global test set."""
+
+    CARD, KEY, DATA = "node.json", "node.key", "data"
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = expand(path).absolute()
+        self.card = _read_card(self.path / self.CARD, NodeCard)
+        self.dealt = PreparedFederation.open(self.path / self.DATA)
+
+    def federation(self, own: Path | None) -> "NodeFederation":
+        """Return the node's view of the federation, perhaps with its site's own shard."""
+        if own and not (own / MANIFEST).is_file():
+            raise InputError(f"--data {own} is not prepared. {self._advice}")
+        source = PreparedFederation.open(own) if own else self.dealt
+        if own and source.manifest.recipe.get("like") != self.card.federation:
+            raise InputError(f"--data {own} was prepared for another federation. {self._advice}")
+        if not any(source.manifest.train_counts[0]):
+            raise InputError(f"{self.path} has no shard, so it needs --data. {self._advice}")
+        target = None if self.dealt.manifest.target is None else self.card.client_id
+        manifest = self.dealt.manifest.model_copy(update={"target": target})
+        return NodeFederation(self.path, manifest, source, self.dealt)
+
+    @property
+    def _advice(self) -> str:
+        return f"`fedbench prepare SOURCE --like {self.path}` makes this node's data."
+
+
+@dataclass(frozen=True)
+class NodeFederation(Federation):
+    """Whichever client is asked for, it is this node's."""
+
+    source: PreparedFederation
+    dealt: PreparedFederation
+
+    def shard(self, client_id: int, split: Split) -> Samples:
+        """Map the node's training or test samples."""
+        return self.source.shard(0, split)
+
+    def global_test(self) -> Samples:
+        """Map the global test set."""
+        return self.dealt.global_test()
+
+    def validation(self) -> Samples | None:
+        """Map the validation samples of a target."""
+        return self.source.validation()
+
+
+def describe_shard(source: PreparedFederation, *, own: bool = False) -> Shard:
+    """Read a federation of one client, and digest what is really in its files."""
+    manifest = source.manifest
+    seen_as = manifest.model_dump_json(include={"class_names", "normalisation", "noise", "target"})
+    return Shard(
+        digest=_digest(seen_as, *(source.shard(0, s) for s in SPLITS), source.validation()),
+        own=own,
+        train_counts=manifest.train_counts[0],
+        test_counts=manifest.test_counts[0],
+        validation_counts=manifest.validation_counts,
+    )
+
+
+def global_digest(source: PreparedFederation) -> str:
+    """Digest what is really in the files of the global test set."""
+    return _digest("", source.global_test() if source.manifest.global_counts else None)
+
+
+def _digest(text: str, *sets: Samples | None) -> str:
+    digest = Digest()
+    digest.add(text)
+    for samples in filter(None, sets):
+        x = samples.x
+        parts = (
+            [x.indptr.astype(np.int64), x.indices.astype(np.int64), x.data]
+            if sparse.issparse(x)
+            else [x]
+        )
+        digest.add(f"{x.shape}{x.dtype}", *parts, samples.y)
+    return str(digest)

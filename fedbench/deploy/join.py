@@ -1,0 +1,85 @@
+"""`fedbench join`: keep a SuperNode connected to whichever run the server starts next."""
+
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+
+from fedbench.deploy.credentials import fingerprint, public_half
+from fedbench.deploy.folders import AUTHORITY, NodeFolder
+from fedbench.deploy.gate import KNOCK
+from fedbench.deploy.supernode import SuperNode
+from fedbench.errors import InputError
+
+#: Flower lets a key in again only a minute after its last node fell silent.
+_TURNED_AWAY_LIMIT = 100  # seconds
+_KNOCK_EVERY = 1  # seconds
+
+
+def join(
+    node: NodeFolder,
+    key: Path,
+    data: Path | None,
+    pretrained: Path | None,
+    say: Callable[[str], None],
+) -> None:
+    """Serve until interrupted, or until the server refuses this node."""
+    node.federation(data)
+    door = _Door(node, key)
+    config = {"folder": node.path, "data": data, "pretrained": pretrained}
+    while True:
+        say(f"Client {node.card.client_id} is waiting for a run at {node.card.address}")
+        while (start := door.knock()) is None:
+            time.sleep(_KNOCK_EVERY)
+        say("The server has started a run")
+        deadline = time.monotonic() + _TURNED_AWAY_LIMIT
+        while door.knock() == start:
+            with closing(SuperNode(node, key, config)) as supernode:
+                # A server that does not answer may only be cut off for a while.
+                while supernode.work(_KNOCK_EVERY) and door.knock() in (start, None):
+                    pass
+                if supernode.has_connected():
+                    deadline = time.monotonic() + _TURNED_AWAY_LIMIT
+                    continue
+                if time.monotonic() > deadline:
+                    raise InputError(
+                        f"the server does not let client {node.card.client_id} in: another node is "
+                        "connected with its key, or this machine's clock is wrong.\n"
+                        + supernode.log_tail()
+                    )
+            time.sleep(10 if door.knock() == start else 0)
+
+
+class _Door:
+    """Asks the server's gate whether a run is on, and whether it knows this node's key."""
+
+    def __init__(self, node: NodeFolder, key: Path) -> None:
+        self._node, self._key, self._fingerprint = node, key, fingerprint(public_half(key))
+        try:
+            trust = ssl.create_default_context(cafile=node.path / AUTHORITY)
+        except OSError as error:
+            raise InputError(f"cannot read {node.path / AUTHORITY}: {error}") from None
+        self._client = httpx.Client(
+            base_url=f"https://{node.card.address}", verify=trust, timeout=3
+        )
+
+    def knock(self) -> str | None:
+        """Return which start of the server this is, or None if there is none now."""
+        address = self._node.card.address
+        try:
+            answer = self._client.get(KNOCK, params={"key": self._fingerprint})
+        except httpx.TransportError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise InputError(
+                    f"the server at {address} is not that of {self._node.path}: {error}"
+                ) from None
+            return None
+        if answer.status_code == httpx.codes.NOT_FOUND:
+            raise InputError(
+                f"the key {self._key} ({self._fingerprint}) is not registered at {address}: its "
+                f"public half must be the server's keys/{self._node.card.client_id}.pub"
+            )
+        return answer.text if answer.is_success else None

@@ -1,0 +1,124 @@
+"""A deployment's `ClientApp`. Private state and the predictor stay in the node's folder.
+
+The node config has `folder`, and perhaps `data` and `pretrained`. All else comes with each message.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Error, Message
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.common.constant import ErrorCode
+from pydantic import BaseModel
+
+from fedbench.deploy.folders import NodeFolder, Shard, describe_shard, global_digest
+from fedbench.deploy.nodes import BRIEFING
+from fedbench.errors import InputError, RunError
+from fedbench.job import Job
+from fedbench.messages import EVALUATE, Array, Bundle, Key, Scalar
+from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.process import repeatable
+from fedbench.runtime.resources import resolve_device
+from fedbench.runtime.worker import Worker, cause_of
+from fedbench.storage.bundles import FolderStore
+from fedbench.storage.deployment import DeploymentWriter, shared_parts
+from fedbench.storage.pretrained import Pretrained
+
+INTRODUCTION, FAREWELL = "introduction", "farewell"
+
+
+class Introduction(BaseModel):
+    """All that a node tells of itself."""
+
+    client_id: int
+    federation: str
+    global_digest: str
+    shard: Shard
+    properties: dict[str, Any] = {}
+    environment: dict[str, str] = {}
+
+
+class _Node(NumPyClient):
+    """The method's client for one message, and the files around it."""
+
+    def __init__(self, config: dict[str, Any], briefing: dict[str, Any]) -> None:
+        self._briefing, self._folder = briefing, NodeFolder(config["folder"])
+        self._data = self._folder.federation(Path(config["data"]) if config.get("data") else None)
+        self.job = Job.of([*briefing["options"].items()])
+        weights = _pretrained(config.get("pretrained"), briefing["pretrained"])
+        self._experiment = Experiment(self.job, "", self._data, weights)
+        self.device = resolve_device(self.job.run.device)
+        if Path(name := briefing.get("run", "unnamed")).name != name:
+            raise RunError(f"{name!r} is not the name of a run")
+        self._run = self._folder.path / "results" / name
+        store = FolderStore(self._run / "resume", durable=True)
+        worker = Worker(self._experiment, self.device)
+        self._client = worker.client(self._folder.card.client_id, store)
+
+    def get_properties(self, config: dict[str, Scalar]) -> dict[str, Scalar]:
+        if self._briefing.get(FAREWELL):
+            shutil.rmtree(self._run / "resume", ignore_errors=True)
+            return {}
+        data, card = self._data, self._folder.card
+        own = Introduction(
+            client_id=card.client_id,
+            federation=card.federation,
+            global_digest=global_digest(data.dealt),
+            shard=describe_shard(data.source, own=data.source is not data.dealt),
+            properties=self._client.get_properties(config),
+            environment=environment(""),
+        )
+        return {INTRODUCTION: own.model_dump_json()}
+
+    def fit(
+        self, parameters: list[Array], config: dict[str, Scalar]
+    ) -> tuple[list[Array], int, dict[str, Scalar]]:
+        arrays, num_samples, scalars = self._client.fit(parameters, config)
+        if config[Key.PHASE] == EVALUATE:
+            predictor, download = Bundle.unpack(arrays, scalars), Bundle.unpack(parameters, config)
+            self._keep(predictor, download)
+            arrays, scalars = shared_parts(predictor, download).pack()
+        return arrays, num_samples, scalars
+
+    def evaluate(
+        self, parameters: list[Array], config: dict[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        return self._client.evaluate(parameters, config)
+
+    def _keep(self, predictor: Bundle, download: Bundle) -> None:
+        k, path = self._client.client_id, self._run / f"{self._run.name}_deployment.pt"
+        writer = DeploymentWriter(self._experiment.model(), self._run / "resume")
+        writer.add(k, predictor, download)
+        # A site's raw pixels may run to another value than the federation's.
+        own = self._data.source.manifest.model_dump(include={"normalisation"})
+        writer.write(path, **self._briefing["facts"] | own, node=k)
+        print(f"This node's predictor is in {self._run}", flush=True)
+
+
+def _pretrained(own: str | None, needed: list[str] | None) -> Pretrained | None:
+    if needed is None:
+        return None
+    weights = Pretrained.open(own, print) if own else None
+    if weights is None or weights.sha256 != needed[1]:
+        raise InputError(f"it needs the server's {needed[0]}: give that to `join` as --pretrained")
+    return weights
+
+
+class _App(ClientApp):
+    """Flower's `client_fn` never sees the message, from which a node learns what the run is."""
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        try:
+            briefing = json.loads(str(message.content[BRIEFING]["json"]))
+            node = _Node(dict(context.node_config), briefing)
+            with repeatable(node.job.run.threads, node.device):
+                return ClientApp(client_fn=lambda context: node.to_client())(message, context)
+        except Exception as error:
+            print(f"error: {(reason := cause_of(error))}", flush=True)
+            return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+app = _App()

@@ -1,0 +1,73 @@
+"""`fedbench serve`: start the SuperLink, register the nodes' keys, and see one run through."""
+
+import socket
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from flwr.proto.control_pb2 import RegisterNodeRequest
+from flwr.supercore.control import ControlHttpClient
+
+from fedbench.deploy import gate
+from fedbench.deploy.credentials import PublicKey, as_flower, fingerprint, require_private
+from fedbench.deploy.folders import AUTHORITY, ServerFolder
+from fedbench.deploy.server_app import load_experiment, remembered
+from fedbench.errors import InputError
+from fedbench.files import write_json
+from fedbench.job import Job, Pairs
+from fedbench.runtime.console import Console
+from fedbench.runtime.flower_launch import options_for_app, submit
+from fedbench.runtime.launch import RunResult, report
+from fedbench.runtime.process import environment
+from fedbench.runtime.superlink import SuperLink
+from fedbench.runtime.tracking import require_tracker
+
+
+def serve(server: ServerFolder, pairs: Pairs) -> RunResult:
+    """Refuse at once what can be known without the nodes. The server's app checks the rest."""
+    keys, card = server.keys(), server.card
+    require_private(server.path / server.KEY)
+    with closing(Console(quiet=Job.of(pairs).run.quiet)) as console:
+        experiment = load_experiment(server, pairs, console, remembered(server))
+        folder, options = experiment.folder, experiment.job.run
+        known = experiment.identity()
+        if not folder.finished:  # Only the nodes can tell.
+            del known["data_digest"]
+        folder.check(known, resume=options.resume)
+        if folder.finished:
+            console.say("This run is already finished.")
+            return report(experiment, console)
+        require_tracker(options.track)
+        experiment.review(experiment.model(with_backbone=True))
+        with _superlink(server) as link:
+            _register(server, keys)
+            write_json(link.home / gate.REGISTERED, [*map(fingerprint, keys)])
+            console.say(f"Waiting at {card.address} for {len(keys)} nodes")
+            app, values = server.path / server.APP, options_for_app(experiment)
+            submit(link, app, values, folder, console, folder=server.path)
+    return report(experiment, console)
+
+
+def _superlink(server: ServerFolder) -> SuperLink:
+    card = server.card
+    listen = "127.0.0.1" if card.host in ("localhost", "127.0.0.1") else "0.0.0.0"
+    try:
+        socket.create_server((listen, card.port)).close()
+    except OSError as error:
+        raise InputError(f"cannot listen on port {card.port}: {error.strerror}") from None
+    command = [sys.executable, "-P", "-m", gate.__name__, "--host", listen]
+    command += ["--enable-supernode-auth", "--ssl-ca-certfile", str(server.path / AUTHORITY)]
+    command += ["--ssl-certfile", str(server.path / server.CERTIFICATE)]
+    command += ["--ssl-keyfile", str(server.path / server.KEY)]
+    # It starts no Ray, and so it can keep the user's HOME.
+    return SuperLink({"HOME": str(Path.home())}, command, card.port, server.path / AUTHORITY)
+
+
+def _register(server: ServerFolder, keys: list[PublicKey]) -> None:
+    """Do as `flwr supernode register` does, without a process for each key."""
+    authority, address = (server.path / AUTHORITY).read_bytes(), f"127.0.0.1:{server.card.port}"
+    with environment({"no_proxy": "*"}):
+        control = ControlHttpClient.from_server_address(address, False, authority, [])
+    with closing(control):
+        for key in keys:
+            control.RegisterNode(RegisterNodeRequest(public_key=as_flower(key)))

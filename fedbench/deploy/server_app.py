@@ -1,0 +1,234 @@
+"""A deployment's `ServerApp`: meet the nodes, check what they hold, and run as any runtime does."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from flwr import common
+from flwr.app import Context
+from flwr.server import SimpleClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.serverapp import Grid, ServerApp
+from pydantic import ValidationError
+
+from fedbench.deploy.folders import ServerFolder, Shard
+from fedbench.deploy.node_app import FAREWELL, INTRODUCTION, Introduction
+from fedbench.deploy.nodes import Nodes
+from fedbench.errors import InputError, RunError, listing
+from fedbench.files import write_bytes
+from fedbench.job import Job, Pairs
+from fedbench.messages import EVALUATE, Key
+from fedbench.runtime.console import Console
+from fedbench.runtime.dispatch import dispatch
+from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.flower_app import MOST_MESSAGES, run_in_app
+from fedbench.runtime.launch import ready
+from fedbench.runtime.server import RunServer
+from fedbench.runtime.transport import AbsentError, Transport
+from fedbench.storage.bundles import FolderStore
+from fedbench.strategies.replies import Reply, not_finite
+
+app = ServerApp()
+
+
+@app.main()
+def _main(grid: Grid, context: Context) -> None:
+    def run(pairs: Pairs, console: Console) -> Experiment:
+        server = ServerFolder(str(context.run_config["folder"]))
+        planned = load_experiment(server, pairs, console, None)
+        nodes = Nodes(grid, server.keys(), planned.job.run.node_timeout)
+        nodes.briefing = _briefing(planned)
+        met = _meet(server, nodes, planned.job, console)
+        experiment = load_experiment(server, pairs, console, [node.shard for node in met])
+        nodes.briefing["run"] = _name_on_nodes(experiment)
+        if (model := ready(experiment, console)) is not None:
+            run = RunServer(experiment, model, _NodeTransport(nodes, met), console)
+            run.fit(run.strategy.num_rounds, timeout=None)
+            _take_leave(nodes, [*run.strategy.strategy.tags])
+        return experiment
+
+    run_in_app(context, run)
+
+
+def load_experiment(
+    server: ServerFolder, pairs: Pairs, console: Console, shards: list[Shard] | None
+) -> Experiment:
+    """Check the options against what a deployment can do."""
+    fixed = [("dataset", server.card.dataset), ("runtime", "flower")]
+    asked = Job.of([*fixed, *pairs])
+    if refused := [f"--{key}" for key, value in fixed if getattr(asked.run, key) != value]:
+        raise InputError(f"{server.path} settles {listing(refused)}")
+    if asked.run.ray_address:
+        raise InputError("--ray_address is for simulations")
+    experiment = Experiment.load([*pairs, *fixed], console, server.federation(shards))
+    run = experiment.job.run
+    pooling = {
+        experiment.algorithm: asked.method.client.pools_data,
+        "--global_test pooled": run.global_test == "pooled",
+        "--holdout": run.holdout,
+    }
+    if needy := [name for name, pools in pooling.items() if pools]:
+        raise InputError(
+            f"{needy[0]} needs all clients' samples in one place, so only a simulation has it"
+        )
+    return experiment
+
+
+def remembered(server: ServerFolder) -> list[Shard] | None:
+    """Return the shards that the nodes last had, if all have been here before."""
+    met = [_last_seen(server, k) for k in range(len(server.card.shards))]
+    return [node.shard for node in met if node] if all(met) else None
+
+
+def _briefing(experiment: Experiment) -> dict[str, Any]:
+    """Return what a node needs to build its client. The preset is already in the options."""
+    weights = experiment.pretrained
+    options = experiment.job.values() | {"preset": None}
+    return {"options": options, "pretrained": weights and [weights.path.name, weights.sha256]}
+
+
+def _name_on_nodes(experiment: Experiment) -> str:
+    """Name the run so that no other with the same goal can replace a node's predictor."""
+    digest = hashlib.sha256(json.dumps(experiment.identity(), sort_keys=True).encode()).hexdigest()
+    return f"{experiment.folder.path.name}_seed{experiment.job.strategy.seed}_{digest[:8]}"
+
+
+def _meet(server: ServerFolder, nodes: Nodes, job: Job, console: Console) -> list[Introduction]:
+    """Ask every node what it holds. With `min_replies`, one that is away may join later."""
+
+    def meet(k: int) -> Introduction | None:
+        try:
+            answer = nodes.proxy(k).get_properties(common.GetPropertiesIns({}), None, 0)
+            node = Introduction.model_validate_json(str(answer.properties.get(INTRODUCTION)))
+            _check(server, k, node)
+        except AbsentError:
+            return None
+        except (RunError, ValueError) as error:
+            raise InputError(f"the node with client {k}'s key: {error}") from error
+        ours = environment("")
+        for key in ("fedbench_version", "torch_version"):
+            if (theirs := node.environment.get(key)) != ours[key]:
+                console.warn(f"client {k} has {key} {theirs}, and the server {ours[key]}")
+        write_bytes(server.last_seen(k), node.model_dump_json().encode())
+        return node
+
+    everyone = range(len(server.card.shards))
+    met = dispatch([partial(meet, k) for k in everyone], MOST_MESSAGES)
+    away = [k for k in everyone if not met[k]]
+    known = [met[k] or _last_seen(server, k) or _as_dealt(server, k) for k in everyone]
+    if away and (len(met) - len(away) < (job.strategy.min_replies or len(met)) or not all(known)):
+        raise RunError(f"client {listing(away)} did not join within {job.run.node_timeout:g} s")
+    stand_in = next(filter(None, met)).properties
+    return [
+        node if met[k] else node.model_copy(update={"properties": stand_in | _who(server, node)})
+        for k, node in enumerate(filter(None, known))
+    ]
+
+
+def _check(server: ServerFolder, k: int, node: Introduction) -> None:
+    card, shard = server.card, node.shard
+    if node.client_id != k:
+        raise InputError(f"it says that it is client {node.client_id}, who has another key")
+    if node.federation != card.manifest.digest:
+        raise InputError("its folder belongs to another federation")
+    if not shard.own and shard.digest != card.shards[k]:
+        dealt = shard.digest in card.shards
+        whose = f"client {card.shards.index(shard.digest)}" if dealt else "another federation"
+        raise InputError(f"it holds the shard of {whose}")
+    if node.global_digest != card.global_digest:
+        raise InputError("it holds the global test set of another federation")
+    if {len(shard.train_counts), len(shard.test_counts)} != {card.manifest.num_classes}:
+        raise InputError(f"its data does not have {card.manifest.num_classes} classes")
+
+
+def _last_seen(server: ServerFolder, k: int) -> Introduction | None:
+    with suppress(OSError, ValidationError):
+        return Introduction.model_validate_json(server.last_seen(k).read_bytes())
+    return None
+
+
+def _as_dealt(server: ServerFolder, k: int) -> Introduction | None:
+    card, manifest = server.card, server.card.manifest
+    if (digest := card.shards[k]) is None:
+        return None
+    shard = Shard(
+        digest=digest,
+        train_counts=manifest.train_counts[k],
+        test_counts=manifest.test_counts[k],
+        validation_counts=manifest.validation_counts if k == manifest.target else None,
+    )
+    return Introduction(
+        client_id=k, federation=manifest.digest, global_digest=card.global_digest, shard=shard
+    )
+
+
+def _who(server: ServerFolder, node: Introduction) -> dict[str, Any]:
+    is_target = node.client_id == server.card.manifest.target
+    size = sum(node.shard.train_counts)
+    return {"client_id": node.client_id, "num_samples": size, "is_target": is_target}
+
+
+def _take_leave(nodes: Nodes, client_ids: list[int]) -> None:
+    """Tell the nodes with private state that no resume will need it."""
+
+    def tell(k: int) -> None:
+        with suppress(RunError):
+            if nodes.is_online(k):
+                nodes.proxy(k).get_properties(common.GetPropertiesIns({}), None, 0)
+
+    nodes.briefing[FAREWELL] = True
+    dispatch([partial(tell, k) for k in client_ids], MOST_MESSAGES)
+
+
+class _NodeTransport(Transport):
+    """The nodes keep their own states and predictors."""
+
+    def __init__(self, nodes: Nodes, met: list[Introduction]) -> None:
+        super().__init__(SimpleClientManager(), MOST_MESSAGES)
+        self._nodes = nodes
+        for node in met:
+            self.manager.register(_NodeProxy(nodes, node))
+
+    def persist(self, tags: Mapping[int, str], store: FolderStore) -> None:
+        """Leave it to the nodes, which sync each state before they answer."""
+
+    def announce_predictors(self, facts: Mapping[str, Any]) -> None:
+        self._nodes.briefing["facts"] = facts
+
+
+class _NodeProxy(ClientProxy):
+    """Trusts no reply: a value that is not finite must not reach the method."""
+
+    def __init__(self, nodes: Nodes, met: Introduction) -> None:
+        super().__init__(str(met.client_id))
+        self.node_id, self._line, self._met = met.client_id, nodes.proxy(met.client_id), met
+
+    def get_properties(
+        self, ins: common.GetPropertiesIns, timeout: float | None, group_id: int | None
+    ) -> common.GetPropertiesRes:
+        return common.GetPropertiesRes(common.Status(common.Code.OK, ""), self._met.properties)
+
+    def fit(self, ins: common.FitIns, timeout: float | None, group_id: int | None) -> common.FitRes:
+        result = self._line.fit(ins, timeout, group_id)
+        exports = ins.config[Key.PHASE] == EVALUATE  # A head may rule a class out with −∞.
+        if not exports and (name := not_finite(Reply(self.node_id, result).upload)):
+            raise RunError(f"its {name} is not finite")
+        return result
+
+    def evaluate(
+        self, ins: common.EvaluateIns, timeout: float | None, group_id: int | None
+    ) -> common.EvaluateRes:
+        return self._line.evaluate(ins, timeout, group_id)
+
+    def get_parameters(
+        self, ins: common.GetParametersIns, timeout: float | None, group_id: int | None
+    ) -> common.GetParametersRes:
+        return self._line.get_parameters(ins, timeout, group_id)
+
+    def reconnect(
+        self, ins: common.ReconnectIns, timeout: float | None, group_id: int | None
+    ) -> common.DisconnectRes:
+        return self._line.reconnect(ins, timeout, group_id)

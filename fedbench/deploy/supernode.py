@@ -1,0 +1,86 @@
+"""A stock SuperNode, whose messages are answered by forks of one process that has imported PyTorch.
+
+Left to itself, a SuperNode starts a new interpreter for every message, which takes seconds.
+"""
+
+import multiprocessing
+import os
+import pkgutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.runtime import RuntimeHttpClient
+
+import fedbench.strategies
+from fedbench.deploy.folders import AUTHORITY, NodeFolder
+from fedbench.files import toml_text, write_bytes
+from fedbench.runtime.keeper import Keeper
+from fedbench.runtime.process import make_scratch_home
+from fedbench.runtime.superlink import flower_environment, free_port
+
+_POLL = 0.1  # seconds
+
+
+class SuperNode:
+    """One connection to the server. Nothing of it outlives `close`, or this process."""
+
+    def __init__(self, node: NodeFolder, key: Path, config: Mapping[str, object]) -> None:
+        self._home, self._address = make_scratch_home(), f"127.0.0.1:{(port := free_port())}"
+        lines = (f"{name} = {toml_text(value)}\n" for name, value in config.items() if value)
+        write_bytes(file := self._home / "node.toml", "".join(lines).encode())
+        command = ["flower-supernode", "--superlink", node.card.address, "--node-config", str(file)]
+        command += ["--root-certificates", str(node.path / AUTHORITY)]
+        command += ["--auth-supernode-private-key", str(key), "--isolation", "process"]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+        self._keeper = Keeper(
+            self._home,
+            command,
+            {**os.environ, **flower_environment(self._home), "FLWR_LOG_LEVEL": "INFO"},
+        )
+        self._tasks = RuntimeHttpClient.from_server_address(self._address, True, None, [])
+        self._forks = multiprocessing.get_context("forkserver")
+        methods = (found.name for found in pkgutil.iter_modules(fedbench.strategies.__path__))
+        self._forks.set_forkserver_preload(
+            ["fedbench.deploy.node_app", __name__, *(f"fedbench.strategies.{m}" for m in methods)]
+        )
+
+    def work(self, seconds: float) -> bool:
+        """Start a process for each message of the next seconds. Return whether it still runs."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):  # It is starting, or has ended.
+                asked = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
+                if token := self._tasks.AcquireTask(asked).token:
+                    arguments = self._address, token, self._home, os.getpid()
+                    self._forks.Process(target=_answer, args=arguments).start()
+            time.sleep(_POLL)
+        return not self._keeper.command_has_ended()
+
+    def has_connected(self) -> bool:
+        """Whether the server has ever let it in."""
+        return "SuperNode ID" in self._keeper.log.read_text(errors="replace")
+
+    def log_tail(self) -> str:
+        """Return the end of what it has logged."""
+        return self._keeper.log_tail()
+
+    def close(self) -> None:
+        """Sign off, so that the server knows at once, and lets the key in again."""
+        for process in multiprocessing.active_children():
+            process.kill()
+        self._keeper.ask_command_to_end(patience=3)
+        self._keeper.close()
+        self._tasks.close()
+
+
+def _answer(address: str, token: str, home: Path, parent: int) -> None:
+    """Do as `flwr-clientapp` does."""
+    from flwr.supernode.runtime.run_clientapp import run_clientapp
+
+    os.environ["FLWR_HOME"] = str(home)
+    run_clientapp(address, token, True, parent_pid=parent, runtime_dependency_install=False)

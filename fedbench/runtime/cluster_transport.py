@@ -1,0 +1,93 @@
+"""`--ray_address`: workers on machines that share no files with this one, and that may be lost."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import ray
+
+from fedbench.config import RunOptions
+from fedbench.data.federation import SPLITS, Federation, Split
+from fedbench.data.samples import Samples
+from fedbench.errors import InputError
+from fedbench.models.model import Model
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.ray_transport import RayTransport, Reference
+from fedbench.runtime.resources import Allocation
+from fedbench.storage.pretrained import Pretrained
+
+
+class ClusterTransport(RayTransport):
+    """Everything that the run cannot do without lies in this machine's object store."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        options, federation, file = experiment.job.run, experiment.federation, experiment.pretrained
+        allocation = _allocation(options)
+        travelling = replace(
+            experiment,
+            federation=_StoredFederation.of(federation),
+            pretrained=file
+            and _StoredWeights(file.path, file.sha256, ray.put(file.path.read_bytes())),
+        )
+        super().__init__(
+            travelling, allocation, allocation.workers(options, federation.manifest.num_clients)
+        )
+
+    def _keep(self, reference: Reference) -> Reference:
+        return ray.put(self._pool.wait(reference))
+
+
+def _allocation(options: RunOptions) -> Allocation:
+    resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+    gpus = 0 if options.device == "cpu" else int(resources.get("GPU", 0))
+    if options.device == "mps" or (options.device == "cuda" and not gpus):
+        raise InputError(f"--device {options.device}: the cluster has none. Use --device cpu.")
+    names = tuple(map(str, range(gpus)))
+    return Allocation("cuda" if gpus else "cpu", int(resources.get("CPU", 0)), names)
+
+
+@dataclass(frozen=True)
+class _StoredFederation(Federation):
+    """A machine fetches a shard when one of its workers first needs it."""
+
+    sets: dict[tuple[int, str] | str, Reference]
+
+    @classmethod
+    def of(cls, federation: Federation) -> "_StoredFederation":
+        manifest = federation.manifest
+        sets: dict[tuple[int, str] | str, Reference] = {
+            (k, split): _put(federation.shard(k, split))
+            for k in range(manifest.num_clients)
+            for split in SPLITS
+        }
+        sets["global"] = manifest.global_counts and _put(federation.global_test())
+        sets["validation"] = _put(federation.validation())
+        return cls(federation.path, manifest, sets)
+
+    def shard(self, client_id: int, split: Split) -> Samples:
+        return cast(Samples, ray.get(self.sets[client_id, split]))
+
+    def global_test(self) -> Samples:
+        return cast(Samples, ray.get(self.sets["global"]))
+
+    def validation(self) -> Samples | None:
+        return cast(Samples | None, ray.get(self.sets["validation"]))
+
+
+def _put(samples: Samples | None) -> Reference:
+    """Store mapped inputs as a plain array, which workers then read without a copy."""
+    if samples is not None and isinstance(samples.x, np.memmap):
+        samples = replace(samples, x=np.asarray(samples.x))
+    return ray.put(samples)
+
+
+@dataclass(frozen=True)
+class _StoredWeights(Pretrained):
+    content: Reference
+
+    def load_into(self, model: Model) -> None:
+        with tempfile.TemporaryDirectory(prefix="fedbench") as folder:
+            (file := Path(folder, self.path.name)).write_bytes(cast(bytes, ray.get(self.content)))
+            Pretrained(file, self.sha256).load_into(model)

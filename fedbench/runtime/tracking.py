@@ -1,0 +1,102 @@
+"""`--track`: send each evaluation to TensorBoard or to Weights & Biases. Neither can end a run."""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any, Self
+
+from fedbench.errors import needs_extra
+from fedbench.metrics import METRICS, Evaluation, compute_metrics
+from fedbench.runtime.console import Console
+from fedbench.runtime.process import environment
+from fedbench.storage.run_folder import RunFolder
+
+Log = Callable[[int, Mapping[str, float]], None]
+
+
+def require_tracker(name: str) -> None:
+    """Say what to install before anything starts."""
+    if name != "none":
+        with needs_extra(name, name, f"--track {name}"):
+            import_module(name)
+
+
+class Tracker:
+    """One attempt's log. A resumed run logs its whole record again, so no curve has a gap."""
+
+    def __init__(self, folder: RunFolder, config: Mapping[str, Any], console: Console) -> None:
+        self._folder, self._config, self._console = folder, config, console
+        self._stack = ExitStack()
+        self._log: Log | None = None
+
+    def __enter__(self) -> Self:
+        if opener := {"tensorboard": _tensorboard, "wandb": _wandb}.get(self._config["track"]):
+            with self._survived():
+                self._log = self._stack.enter_context(opener(self._folder, self._config))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._survived():
+            self._stack.close()
+
+    def log(self, row: Evaluation) -> None:
+        """Log the figures that are defined, against the number of rounds trained."""
+        if self._log:
+            metrics = compute_metrics(row.counts, self._config["rare_class_k"])
+            figures = {key: metrics[key] for key in METRICS} | row.extras
+            figures["train_loss"] = row.train_loss
+            with self._survived():
+                self._log(
+                    row.rounds_trained, {k: v for k, v in figures.items() if math.isfinite(v)}
+                )
+
+    @contextmanager
+    def _survived(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Their clients can raise nearly anything.
+            self._log = None
+            cause = f"{type(error).__name__}: {error}"
+            self._console.warn(f"the run goes on without --track {self._config['track']}. {cause}")
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder, config: Mapping[str, Any]) -> Iterator[Log]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    shutil.rmtree(path := folder.path / "tensorboard", ignore_errors=True)
+    writer: Any = SummaryWriter(str(path))
+
+    def log(rounds: int, figures: Mapping[str, float]) -> None:
+        for key, value in figures.items():
+            writer.add_scalar(key, value, rounds)
+        writer.flush()
+
+    with writer:
+        yield log
+
+
+@contextmanager
+def _wandb(folder: RunFolder, config: Mapping[str, Any]) -> Iterator[Log]:
+    """Log to the run that this folder began as. W&B's own variables choose where that is."""
+    import wandb
+
+    begun = f"{folder.path} {folder.config.stat().st_mtime_ns}"
+    with environment({"WANDB_ERROR_REPORTING": "false"}):
+        run = wandb.init(
+            project=wandb.env.get_project("fedbench"),
+            name="/".join(folder.path.parts[-3:]),
+            id=hashlib.sha256(begun.encode()).hexdigest()[:16],
+            resume="allow",
+            config=dict(config),
+            dir=folder.path,
+            settings=wandb.Settings(silent=True, console="off", login_timeout=30),
+        )
+        run.define_metric("*", step_metric="round")
+        try:
+            yield lambda rounds, figures: run.log({"round": rounds, **figures})
+        finally:
+            run.finish()

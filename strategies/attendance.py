@@ -1,0 +1,37 @@
+"""Which clients were away, and whether a run may go on without them."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedbench.strategies.base import Exchange
+
+
+class Attendance:
+    """A client that misses a one-off phase, such as a set-up, lacks what later ones build on.
+
+    It is `gone`: it is asked nothing more, and counts as absent from then on.
+    """
+
+    def __init__(self, min_replies: int | None) -> None:
+        self._min_replies = min_replies
+        #: One entry for each exchange that went on without somebody.
+        self.absences: list[dict[str, Any]] = []
+
+    @property
+    def gone(self) -> set[int]:
+        """The clients that are out of the run."""
+        return {k for entry in self.absences if entry["for_good"] for k in entry["clients"]}
+
+    @property
+    def missed_replies(self) -> int:
+        """How many replies the run went without."""
+        return sum(len(entry["clients"]) for entry in self.absences)
+
+    def suffices(self, replies: int) -> bool:
+        """Whether an exchange that lacks some replies may go on with so many."""
+        return self._min_replies is not None and replies >= self._min_replies
+
+    def note(self, exchange: "Exchange", clients: list[int], *, for_good: bool) -> None:
+        """Record that `exchange` went on without these clients."""
+        when = {"round": exchange.step, "phase": exchange.phase}
+        self.absences.append({**when, "clients": clients, "for_good": for_good})

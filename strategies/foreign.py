@@ -1,0 +1,84 @@
+"""One of Flower's own strategies, as a method whose client half is FedAvg's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from flwr.common import FitIns, FitRes, Parameters
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy as FlowerStrategy
+
+from fedbench.clients.fedavg import FedAvgClient
+from fedbench.errors import InputError, RunError, listing
+from fedbench.messages import EVALUATE, Scalar
+from fedbench.parameters import arrays_of
+from fedbench.strategies.base import Exchange, Strategy
+from fedbench.strategies.replies import Reply
+
+
+class Foreign(Strategy):
+    """The inner strategy samples the clients and aggregates. It gets replies in client order."""
+
+    #: What `EvaluationStrategy` hands on. All but the last are required.
+    ARGUMENTS = ("model", "num_clients", "rounds", "seed")
+    client = FedAvgClient
+    _inner: FlowerStrategy
+
+    @classmethod
+    def around(cls, inner: FlowerStrategy, arguments: dict[str, Any]) -> "Foreign":
+        """Wrap `inner`."""
+        if not isinstance(inner, FlowerStrategy):
+            raise InputError(f"{type(inner).__name__} is not a flwr.server.strategy.Strategy")
+        if lacking := [name for name in cls.ARGUMENTS[:-1] if name not in arguments]:
+            raise InputError(f"around {type(inner).__name__}, also give {listing(lacking)}")
+        method = cls(**arguments)
+        method._inner = inner
+        return method
+
+    def participants(self, exchange: Exchange) -> Sequence[int]:
+        """Return those whom the inner strategy has chosen."""
+        return super().participants(exchange) if exchange.phase == EVALUATE else self._chosen
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
+        """Start from the inner strategy's parameters, or else from the model's."""
+        ours = super().initialize_parameters(client_manager)
+        self._take(self._inner.initialize_parameters(client_manager) or ours)
+        return self._parameters
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Add our orders to the inner strategy's instructions."""
+        theirs = self._inner.configure_fit(server_round, self._parameters, client_manager)
+        self._round, self._chosen = server_round, [self.roster.id_of(node) for node, _ in theirs]
+        ours = super().configure_fit(server_round, parameters, client_manager)
+        orders = {node.cid: ins.config for node, ins in ours}
+        return [(n, FitIns(ins.parameters, ins.config | orders[n.cid])) for n, ins in theirs]
+
+    def after_train(self, replies: Sequence[Reply]) -> None:
+        """Let the inner strategy aggregate."""
+        results: list[tuple[ClientProxy, FitRes]] = [
+            (self.roster.nodes[reply.client_id], reply.result) for reply in replies
+        ]
+        if (parameters := self._inner.aggregate_fit(self._round, results, [])[0]) is not None:
+            self._take(parameters)
+
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        """Run the inner strategy's own evaluation on the server, if it has one."""
+        return self._inner.evaluate(server_round, self._parameters)
+
+    def _take(self, parameters: Parameters) -> None:
+        """Keep them for the inner strategy, and by name in the model's types for evaluation."""
+        arrays, model = arrays_of(parameters), self.state["model"]
+        if [array.shape for array in arrays] != [array.shape for array in model.values()]:
+            raise RunError(
+                f"{type(self._inner).__name__}'s parameters are not the model's state dict"
+            )
+        self._parameters = parameters
+        self.state["model"] = {
+            name: np.asarray(new, old.dtype)
+            for (name, old), new in zip(model.items(), arrays, strict=True)
+        }
