@@ -80,7 +80,8 @@ class CCVR(LinearHeadStrategy):
     def virtual_features(self, replies: Sequence[Reply]) -> Array:
         """Draw [C, M, d], from `head_seed` alone."""
         random, m = np.random.RandomState(self.options.head_seed), self.options.ccvr_per
-        classes = gaussians(**total(replies, "statistics"), grams=total(replies, "grams"))
+        grams = total(replies, "grams", gaps=True)
+        classes = gaussians(**total(replies, "statistics"), grams=grams)
         return np.stack(
             [mean + random.randn(m, len(mean)) @ np.linalg.cholesky(z).T for mean, z in classes]
         )

@@ -66,19 +66,20 @@ def not_finite(bundle: Bundle) -> str | None:
     return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)
 
 
-def _alike(replies: Sequence[Reply], group: str) -> Iterator[Arrays]:
-    """Yield each reply's group, which must have the names and shapes of the first one's."""
-    first = None
+def _alike(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Iterator[Arrays]:
+    """Yield each reply's group, which must have the names and shapes of those before it."""
+    known: dict[str, tuple[int, ...]] = {}
     for reply in replies:
         arrays = reply.upload.groups.get(group)
         if arrays is None:
             raise RunError(f"client {reply.client_id} sent no {group}")
         shapes = {name: array.shape for name, array in arrays.items()}
-        first = first or shapes
-        if odd := {name for name, _ in shapes.items() ^ first.items()}:
+        known = shapes | known if gaps or reply is replies[0] else known
+        odd = shapes.items() - known.items() if gaps else shapes.items() ^ known.items()
+        if odd:
             raise RunError(
-                f"the {group} of client {reply.client_id} and that of client "
-                f"{replies[0].client_id} differ in the shape or presence of {listing(sorted(odd))}"
+                f"the {group} of client {reply.client_id} differs from the earlier clients' in "
+                f"the shape or presence of {listing(sorted({name for name, _ in odd}))}"
             )
         yield arrays
 
@@ -104,10 +105,10 @@ def average(
     return mean
 
 
-def total(replies: Sequence[Reply], group: str) -> Arrays:
-    """Return the plain sum of a group, adding one reply at a time."""
+def total(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Arrays:
+    """Return the plain sum of a group, one reply at a time. With `gaps`, an absent array is 0."""
     sums: Arrays = {}
-    for arrays in _alike(replies, group):
+    for arrays in _alike(replies, group, gaps=gaps):
         for name, array in arrays.items():
             sums[name] = np.asarray(sums.get(name, 0) + array)
     return sums

@@ -83,13 +83,11 @@ class Lab:
         return self
 
     def __exit__(self, *_):
-        spaces = {os.readlink(f"/proc/{holder.pid}/ns/net") for holder in self._holders}  # noqa: PTH115
-        for process in psutil.process_iter():
-            with suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") in spaces:  # noqa: PTH115
-                    process.kill()
-        for process in (*self._holders, *(started.popen for started in self._started)):
-            process.communicate()
+        for process in self._started:
+            if process.popen.poll() is None:
+                process.kill()
+        for holder in self._holders:
+            holder.communicate()
 
     def _enter(self, machine):
         return ["nsenter", "--net", "--mount", f"--target={self._holders[machine].pid}"]

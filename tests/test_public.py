@@ -26,12 +26,32 @@ SURFACE = {
     kind: sorted(names.split())
     for kind, names in tomllib.loads((ROOT / "tests" / "public.toml").read_text()).items()
 }
+_IMPORTING = """
+import logging, os, random, signal, sys, threading, flwr, numpy, psutil, torch
+
+def seen():
+    loggers = logging.root, logging.getLogger("flwr")
+    return (
+        dict(os.environ), sys.path[:], [(log.level, log.handlers[:]) for log in loggers],
+        torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate(),
+        torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(),
+        threading.enumerate(), psutil.Process().children(), signal.getsignal(signal.SIGTERM),
+    )
+
+before = seen()
+from fedbench import *
+from fedbench.strategies import *
+from fedbench.clients import *
+assert [k for k, (a, b) in enumerate(zip(before, seen())) if a != b] == []
+assert "ray" not in sys.modules
+"""
 
 
 def test_the_public_names():
     assert {*fedbench.__all__} == {
         *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"),
-        *("Predictor", "FedGRCPredictor", "get_partition_dict"),
+        *("Predictor", "FedGRCPredictor", "get_partition_dict", "load_results"),
+        *("Affine", "Bundle", "Heads", "load_weights", "option", "weights_of"),
     }
     assert all(callable(getattr(fedbench, name)) for name in fedbench.__all__)
     assert fedbench.strategies.__all__ == SURFACE["strategies"]
@@ -50,9 +70,7 @@ def test_the_flags_of_run():
     [
         "import sys; from fedbench.cli.main import main; main(['--help']);"
         "assert not {'torch', 'numpy', 'flwr', 'pydantic'} & {*sys.modules}",
-        "import os, sys, torch, flwr; before = dict(os.environ), torch.initial_seed();"
-        "from fedbench import *; from fedbench.strategies import *; from fedbench.clients import *;"
-        "assert before == (dict(os.environ), torch.initial_seed()) and 'ray' not in sys.modules",
+        _IMPORTING,
     ],
     ids=["help imports nothing heavy", "importing changes nothing"],
 )

@@ -97,7 +97,12 @@ def seed(trials: Trials) -> None:
 
     def states() -> list[Any]:
         of_numpy: Any = np.random.get_state()
-        return [torch.get_rng_state().tolist(), of_numpy[1].tolist(), of_numpy[2], random.getstate()]
+        return [
+            torch.get_rng_state().tolist(),
+            of_numpy[1].tolist(),
+            of_numpy[2],
+            random.getstate(),
+        ]
 
     baseline, options = trials.baseline, trials.options()
     for seed_with in (torch.manual_seed, np.random.seed, random.seed):

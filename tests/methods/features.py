@@ -14,6 +14,7 @@ from torch import nn
 
 from fedbench import ClientData, Model, Samples
 from fedbench.config import options_class
+from fedbench.contract.stock import StockProxy
 from fedbench.errors import RunError
 from fedbench.messages import EVALUATE, Bundle
 from fedbench.randomness import seeded
@@ -21,7 +22,6 @@ from fedbench.storage.bundles import FolderStore
 from fedbench.strategies.base import Exchange
 from fedbench.training.tensors import load_weights
 from tests.methods.support import check
-from fedbench.contract.stock import StockProxy
 
 
 def tensor(values):

@@ -57,8 +57,8 @@ def spread(analysis: Analysis) -> Drawing | None:
     grid[0].tick_params(axis="y", length=0)
     grid[0].grid(False, axis="y")
     caption = (
-        f"{heading(table)} Over all clients of all seeds: a line spans the lowest to the highest, a "
-        "box the middle half, and a dot is the median. Clients without such samples are left out."
+        f"{heading(table)} Over all clients of all seeds: a line spans the lowest to the highest, "
+        "a box the middle half, and a dot is the median. Clients without such samples are left out."
     )
     return lay_out(figure, "clients", "The spread over clients", caption, rows)
 
