@@ -55,6 +55,7 @@ def make_client(name, k, store):
     is_target = method.needs_target and k == 0
     data = ClientData(Lamps(classes, k), Lamps(classes, k + 3), Lamps([0, 1, 2], 9), is_target)
     options = {"local_learning_rate": 0.1, "local_epochs": 3} | OPTIONS.get(name, {})
+    options |= {"target_learning_rate": 0.1} if method.needs_target else {}
     return method.client(k, make_model(), data, store=store, **options)
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -55,11 +56,14 @@ class FaultyClient(FedRODClient):
                 "rate": self.rate,
             }
             Path(self.options.log, f"{self.step}-{self.client_id}").write_text(json.dumps(note))
-        due = (self.step, self.client_id) == (2, self.options.culprit) and self.options.fuses
+        due = self.options.fuses and self._is_due()
         if due and (fuse := next(Path(self.options.fuses).iterdir(), None)):
             fuse.unlink()
             self._misbehave(upload)
         return upload
+
+    def _is_due(self):
+        return (self.step, self.client_id) == (2, self.options.culprit)
 
     def _misbehave(self, upload):
         match self.options.fault:
@@ -85,3 +89,22 @@ class Faulty(FedROD):
 
 def notes(folder):
     return [json.loads(file.read_text()) for file in Path(folder).iterdir()]
+
+
+class FarAwayOptions(FaultOptions):
+    near: str = option("", "a path that only the first machine sees")
+
+
+class FarAwayClient(FaultyClient):
+    """It misbehaves on another machine, once that has made states in an earlier round."""
+
+    options: FarAwayOptions
+    steps_here: ClassVar[set] = set()
+
+    def _is_due(self):
+        self.steps_here.add(self.step)
+        return len(self.steps_here) > 1 and not Path(self.options.near).exists()
+
+
+class FarAway(FedROD):
+    client = FarAwayClient
