@@ -185,7 +185,7 @@ class RunOptions(ModelOptions):
     runtime: Literal["ray", "inline", "flower"] = option("ray", "what carries the messages")
     ray_address: str | None = option(None, "HOST:PORT of a Ray cluster to run on, or `auto`")
     node_timeout: float = option(
-        600.0, "in a deployment, the seconds to wait for a node that is away", gt=0
+        600.0, "the seconds to wait for a node that is away, or for room in Ray", gt=0
     )
     workers: int | None = option(
         None, "clients that compute at once; by default as many as the allocation holds", ge=1

@@ -91,7 +91,8 @@ def compute_metrics(counts: Counts, rare_class_k: int) -> dict[str, float]:
         for name, (correct, total) in _class_groups(counts, rare_class_k).items()
     }
     recalls = _ratio(counts.global_correct, counts.global_total)
-    num_clients = len(counts.train)
+    # An absent client has no samples of any kind.
+    num_clients = int((counts.train + counts.local_total + counts.global_total).any(1).sum())
     tail = math.ceil(num_clients / 4)
     return {
         "local_test_acc": float(_ratio(counts.local_correct.sum(), counts.local_total.sum())),

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fedbench.errors import RoundError, listing
+
 if TYPE_CHECKING:
     from fedbench.strategies.base import Exchange
 
@@ -27,9 +29,17 @@ class Attendance:
         """How many replies the run went without."""
         return sum(len(entry["clients"]) for entry in self.absences)
 
-    def suffices(self, replies: int) -> bool:
-        """Whether an exchange that lacks some replies may go on with so many."""
-        return self._min_replies is not None and replies >= self._min_replies
+    def require(self, exchange: "Exchange", missing: list[int], replies: int, cause: str) -> None:
+        """Stop an exchange that lacks some replies, unless it may go on with so many."""
+        if self._min_replies is not None and replies >= self._min_replies:
+            return
+        if self.gone.issuperset(missing):
+            cause = "it is out of the run since it missed a one-off exchange"
+        if self._min_replies:
+            cause += f"; that leaves {replies}, and --min_replies is {self._min_replies}"
+        elif self.gone:
+            cause += "; give --min_replies again"
+        raise RoundError(exchange, f"client {listing(missing)}", cause)
 
     def note(self, exchange: "Exchange", clients: list[int], *, for_good: bool) -> None:
         """Record that `exchange` went on without these clients."""

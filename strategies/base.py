@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -16,7 +16,7 @@ from flwr.server.strategy import Strategy as FlowerStrategy
 from fedbench.clients.base import Client
 from fedbench.clients.options import ClientOptions
 from fedbench.config import Options, option, options_class
-from fedbench.errors import InputError, RoundError, RunError, listing
+from fedbench.errors import InputError, RoundError, RunError
 from fedbench.messages import TRAIN, Array, Bundle, Key, Scalar
 from fedbench.models.model import Model, as_model
 from fedbench.parameters import ArrayParameters
@@ -116,7 +116,8 @@ class Strategy(FlowerStrategy):
         #: The tag of each client's last accepted state, for those that have any.
         self.tags: dict[int, str] = {}
         self._resumable_tags: dict[int, str] = {}
-        self._run_id = secrets.token_hex(8)
+        #: Tells this run's states from those of any other; a resume keeps it.
+        self.run_id = secrets.token_hex(8)
 
     # What a method defines.
 
@@ -211,27 +212,34 @@ class Strategy(FlowerStrategy):
     ) -> list[tuple[int, Result]]:
         """Sort results by client id. A failure, which Flower would pass over, stops the run."""
         by_id = {self.roster.id_of(node): result for node, result in results}
-        if missing := sorted({*self.participants(exchange)} - by_id.keys()):
-            if self.target in missing or not self.attendance.suffices(len(by_id)):
-                cause = failures[0] if failures else "no reply"
-                raise RoundError(exchange, f"client {listing(missing)}", cause)
+        self.take_attendance(exchange, by_id.keys(), failures)
+        return sorted(by_id.items())
+
+    def take_attendance(
+        self, exchange: Exchange, answered: Collection[int], failures: Sequence[object]
+    ) -> None:
+        """Record who is missing, or stop the run if it may not go on without them."""
+        if missing := sorted({*self.participants(exchange)} - {*answered}):
+            cause = str(failures[0]) if failures else "no reply"
+            if self.target in missing:
+                raise RoundError(exchange, f"client {self.target}", cause)
+            self.attendance.require(exchange, missing, len(answered), cause)
             once = [e.phase for e in self.exchanges].count(exchange.phase) == 1
             self.attendance.note(exchange, missing, for_good=once and exchange.clients == "all")
-        return sorted(by_id.items())
 
     # Resume points.
 
     def snapshot(self) -> Bundle:
         """Return all that `restore` needs. Until the next one, clients keep the states it names."""
         self._resumable_tags = dict(self.tags)
-        own = {"fedbench.run": self._run_id, "fedbench.tags": json.dumps(self.tags)}
+        own = {"fedbench.run": self.run_id, "fedbench.tags": json.dumps(self.tags)}
         own["fedbench.absences"] = json.dumps(self.attendance.absences)
         return Bundle({**self.state.scalars, **own}, **self.state.groups)
 
     def restore(self, snapshot: Bundle) -> None:
         """Go back to a snapshot."""
         self.state = Bundle(snapshot.scalars, **snapshot.groups)
-        self._run_id = str(self.state.scalars.pop("fedbench.run"))
+        self.run_id = str(self.state.scalars.pop("fedbench.run"))
         tags = json.loads(str(self.state.scalars.pop("fedbench.tags")))
         self.tags = {int(k): tag for k, tag in tags.items()}
         self._resumable_tags = dict(self.tags)
@@ -260,7 +268,7 @@ class Strategy(FlowerStrategy):
                 config[Key.WORK] = slow[k]
             elif drops and self.options.client_drop_rate and k != self.target:
                 config[Key.DROPPED] = self.stragglers.times_before(exchange.step)[k]
-            config[Key.SAVE] = f"{self._run_id}-{server_round}"
+            config[Key.SAVE] = f"{self.run_id}-{server_round}"
             config[Key.KEEP] = self._resumable_tags.get(k, "")
             calls.append((node, FitIns(download, config)))
         return calls

@@ -107,7 +107,9 @@ class EvaluationStrategy(FlowerStrategy):
             scalars |= {key: v for key, v in replies[0].metrics.items() if isinstance(v, float)}
         evaluation = Evaluation(exchange.step - final, final, Counts(*tables), loss, scalars)
         self.evaluations.append(evaluation)
-        return loss, {**compute_metrics(evaluation.counts, self.options.rare_class_k), **scalars}
+        metrics = compute_metrics(evaluation.counts, self.options.rare_class_k) | scalars
+        missed = self.strategy.attendance.missed_replies
+        return loss, {**metrics, **({"missed_replies": missed} if missed else {})}
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         """Leave it to the method."""

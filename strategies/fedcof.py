@@ -15,7 +15,7 @@ from fedbench.clients.fedncm import FedNCMClient
 from fedbench.config import option
 from fedbench.messages import Array
 from fedbench.strategies.head import HeadOptions, LinearHeadStrategy, unit_rows
-from fedbench.strategies.replies import Reply
+from fedbench.strategies.replies import Reply, alike
 
 __all__ = ["FedCOF"]
 
@@ -52,7 +52,7 @@ class FedCOF(LinearHeadStrategy):
 
     def fit_head(self, replies: Sequence[Reply]) -> tuple[Array, Array]:
         """Solve with the pseudo-inverse. A class without samples gets w = 0."""
-        uploads = [reply.upload["statistics"] for reply in replies]
+        uploads = [*alike(replies, "statistics")]
         counts, sums = (np.stack([own[name] for own in uploads]) for name in ("counts", "sums"))
         g = scatter(counts, sums, self.options.fcof_gamma)
         inverse = np.linalg.pinv(g, rcond=len(g) * np.finfo(g.dtype).eps)

@@ -4,6 +4,7 @@ With `adaptive_mu`, the server asks all clients for the training loss after each
 rose, μ ← μ + 0.1; after 5 falls in a row, μ ← max(μ − 0.1, 0).
 """
 
+import zlib
 from collections.abc import Sequence
 
 from fedbench.clients.fedprox import FedProxClient
@@ -49,11 +50,13 @@ class FedProx(SteppingStrategy):
         """Adapt μ."""
         loss = sum(float(r.result.metrics["loss"]) * r.num_samples for r in replies)
         loss, known = loss / sum(r.num_samples for r in replies), self.state.scalars
-        last = float(known.get("loss", loss))
+        # Losses over different sets of clients say nothing about a rise.
+        whose = zlib.crc32(repr([reply.client_id for reply in replies]).encode())
+        last = float(known["loss"]) if known.get("whose") == whose else loss
         falls = int(known["falls"]) + 1 if loss < last else 0
         change = 0.1 if loss > last else -0.1 if falls == 5 else 0
         mu = max(round(float(known["mu"]) + change, 12), 0.0)
-        known |= {"mu": mu, "falls": falls % 5, "loss": loss}
+        known |= {"mu": mu, "falls": falls % 5, "loss": loss, "whose": whose}
 
     def readings(self) -> dict[str, float]:
         """Record μ if it changes."""

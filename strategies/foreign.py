@@ -1,5 +1,6 @@
 """One of Flower's own strategies, as a method whose client half is FedAvg's."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +53,12 @@ class Foreign(Strategy):
         """Add our orders to the inner strategy's instructions."""
         theirs = self._inner.configure_fit(server_round, self._parameters, client_manager)
         self._round, self._chosen = server_round, [self.roster.id_of(node) for node, _ in theirs]
+        if unread := sorted({key for _, ins in theirs for key in ins.config}):
+            warnings.warn(
+                f"{type(self._inner).__name__} sends its clients {listing(unread)}, which "
+                "FedAvgClient does not read: it trains by its own options",
+                stacklevel=1,
+            )
         ours = super().configure_fit(server_round, parameters, client_manager)
         orders = {node.cid: ins.config for node, ins in ours}
         return [(n, FitIns(ins.parameters, ins.config | orders[n.cid])) for n, ins in theirs]

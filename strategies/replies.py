@@ -66,7 +66,7 @@ def not_finite(bundle: Bundle) -> str | None:
     return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)
 
 
-def _alike(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Iterator[Arrays]:
+def alike(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Iterator[Arrays]:
     """Yield each reply's group, which must have the names and shapes of those before it."""
     known: dict[str, tuple[int, ...]] = {}
     for reply in replies:
@@ -78,7 +78,7 @@ def _alike(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Itera
         odd = shapes.items() - known.items() if gaps else shapes.items() ^ known.items()
         if odd:
             raise RunError(
-                f"the {group} of client {reply.client_id} differs from the earlier clients' in "
+                f"clients {replies[0].client_id} and {reply.client_id} differ in their {group}: "
                 f"the shape or presence of {listing(sorted({name for name, _ in odd}))}"
             )
         yield arrays
@@ -95,7 +95,7 @@ def average(
     mean: Arrays = {}
     weights = weights or [reply.weight for reply in replies]
     total_weight = sum(weights)
-    for arrays, weight in zip(_alike(replies, group), weights, strict=True):
+    for arrays, weight in zip(alike(replies, group), weights, strict=True):
         for name, array in arrays.items():
             floating = np.issubdtype(array.dtype, np.floating)
             if name not in mean:
@@ -108,7 +108,7 @@ def average(
 def total(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Arrays:
     """Return the plain sum of a group, one reply at a time. With `gaps`, an absent array is 0."""
     sums: Arrays = {}
-    for arrays in _alike(replies, group, gaps=gaps):
+    for arrays in alike(replies, group, gaps=gaps):
         for name, array in arrays.items():
             sums[name] = np.asarray(sums.get(name, 0) + array)
     return sums

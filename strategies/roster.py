@@ -10,6 +10,7 @@ from flwr.common import GetPropertiesIns
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
+import fedbench
 from fedbench.errors import InputError, RunError, listing
 from fedbench.messages import Key, Scalar
 
@@ -46,6 +47,10 @@ class Roster:
         self.plain = bool(foreign)
         if foreign and (not plain or len(foreign) < len(nodes)):
             raise InputError(f"node {listing(foreign)} does not run this method's client")
+        if others := {str(a[Key.VERSION]) for a in answers if not foreign} - {fedbench.__version__}:
+            raise InputError(
+                f"the server has fedbench {fedbench.__version__}, and a node {min(others)}"
+            )
         ids = [int(answer.get("client_id", k)) for k, answer in enumerate(answers)]
         if sorted(ids) != list(range(num_clients)):
             raise InputError(

@@ -204,3 +204,12 @@ def test_a_sites_table_is_encoded_as_the_federations(prepare, fedbench, tmp_path
     assert "lacks the federation's column age" in prepare(
         tmp_path / "short.csv", "--like", node, refused=True
     )
+
+
+def test_a_sites_arrays_must_be_raw_pixels_and_need_not_be_square(prepare, fedbench, tmp_path):
+    x = np.random.default_rng(0).integers(256, size=(60, 3, 8, 12), dtype=np.uint8)
+    np.savez(tmp_path / "raw.npz", x=x, y=np.arange(60) % 2)
+    np.savez(tmp_path / "floats.npz", x=x / 255, y=np.arange(60) % 2)
+    like, node = site_of(tmp_path / "raw.npz", prepare, fedbench, tmp_path / "out")
+    assert prepare(tmp_path / "raw.npz", "--like", node).manifest.input_shape == like.input_shape
+    assert "from 0 to 255" in prepare(tmp_path / "floats.npz", "--like", node, refused=True)

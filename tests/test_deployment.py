@@ -214,6 +214,22 @@ def test_a_node_that_stays_away_is_named_and_min_replies_goes_on_without_it(tmp_
 
 
 @pytest.mark.slow
+def test_a_node_that_comes_back_is_checked_again(tmp_path):
+    with deployed(tmp_path) as site:
+        nodes = [site.join(k) for k in range(3)]
+        options, until_it_hangs = hanging(site, tmp_path)
+        served = site.serve(options, min_replies=2)
+        until_it_hangs()
+        nodes[1].popen.send_signal(signal.SIGTERM)
+        assert nodes[1].wait() == 130
+        np.savez(raw := tmp_path / "raw.npz", x=np.ones((20, 3, 8, 8), np.float32), y=[0, 1] * 10)
+        assert main(["prepare", str(raw), "--like", str(site.nodes[1])]) == 0
+        site.join(1, "--data", site.nodes[1] / "own")
+        assert served.wait() == 1
+        assert "round 2, client 1: its node has come with other data" in served.output
+
+
+@pytest.mark.slow
 def test_what_does_not_belong_is_refused_by_name(tmp_path):
     with deployed(tmp_path) as site:
         options, until_it_hangs = hanging(site, tmp_path)

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 
 import fedbench
 from fedbench import InputError
 from fedbench.contract.trials import Trials
 from fedbench.data.holdout import HoldoutFederation
 from fedbench.data.prepared import PreparedFederation
+from fedbench.training.workspace import in_order
 from tests.preparing import bag_of
 from tests.support import detail, read_json
 
@@ -42,6 +44,15 @@ def test_a_run_reads_no_test_sample_and_is_kept_apart(tmp_path):
     for file in spoilt:
         np.save(file, np.load(file) * np.nan)
     assert trials.run(holdout=0.25).metrics == first.metrics
+
+
+def test_held_out_samples_are_as_noisy_as_test_samples(prepare):
+    whole = prepare("digits", "--target", "shift", "--noise", 0.8, "--target_share", 1)
+    sets = (
+        f.shard(whole.manifest.target, "test") for f in (whole, HoldoutFederation.of(whole, 0.5))
+    )
+    corners = [next(in_order(s, torch.zeros(())))[0][:, 0, 0].std() for s in sets]
+    assert corners[1] == pytest.approx(corners[0], rel=0.3)
 
 
 def test_a_share_that_holds_out_nothing_is_refused(tmp_path):

@@ -6,8 +6,10 @@ import sys
 import sysconfig
 import tarfile
 import zipfile
+from importlib.metadata import distribution, distributions
 
 import pytest
+from packaging.requirements import Requirement
 
 import fedbench
 from tests.support import ROOT, assert_same_run
@@ -20,6 +22,21 @@ def call(*command, cwd=None):
     done = subprocess.run(command, cwd=cwd, env=plain, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def declared_files(requirements):
+    """Return the top-level entries of the installed distributions that these lead to."""
+    waiting, seen, entries = [(line, "") for line in requirements], set(), set()
+    while waiting:
+        line, extra = waiting.pop()
+        needed = Requirement(line)
+        if line in seen or (needed.marker and not needed.marker.evaluate({"extra": extra})):
+            continue
+        seen.add(line)
+        found = distribution(needed.name)
+        entries |= {file.parts[0] for file in found.files}
+        waiting += [(own, e) for own in found.requires or [] for e in {"", *needed.extras}]
+    return entries - {"..", "__pycache__"}
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +71,11 @@ def test_a_run_on_both_runtimes_beside_a_users_own_files(kind, sources, tmp_path
     call(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
     python = venv / "bin" / "python"
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", sources[kind])
-    # PyTorch alone takes gigabytes, so the dependencies are linked, and not installed again.
+    # PyTorch alone takes gigabytes, so the declared dependencies are linked, not installed again.
     (packages,), ours = venv.glob("lib/*/site-packages"), ROOT / sysconfig.get_path("purelib")
-    for entry in ours.iterdir():
-        if "fedbench" not in entry.name and not (packages / entry.name).exists():
-            (packages / entry.name).symlink_to(entry)
+    for name in declared_files(next(distributions(path=[str(packages)])).requires):
+        (packages / name).symlink_to(ours / name)
+    assert not {"pytest", "optuna", "onnx"} & {*os.listdir(packages)}
     for script in (ROOT / sysconfig.get_path("scripts")).glob("fl[ow]*"):
         body = script.read_text().partition("\n")[2]
         (copy := venv / "bin" / script.name).write_text(f"#!{python}\n{body}")

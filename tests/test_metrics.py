@@ -28,7 +28,9 @@ def test_metrics(case):
 
 def by_definition(counts, rare_k):
     """The definitions in plain loops, with None for undefined."""
-    clients, classes = (range(n) for n in counts.train.shape)
+    rows = zip(counts.train, counts.local_total, counts.global_total, strict=True)
+    clients = [k for k, own in enumerate(rows) if np.any(own)]  # The others were absent.
+    classes = range(counts.train.shape[1])
 
     def ratio(pairs):
         correct, total = sum(c for c, _ in pairs), sum(t for _, t in pairs)

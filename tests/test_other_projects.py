@@ -103,6 +103,13 @@ def test_flowers_own_strategies_get_the_8_metrics(name, tmp_path):
     assert accuracy > 0.6
 
 
+def test_a_config_that_our_client_does_not_read_draws_a_warning(tmp_path):
+    inner = flower.FedProx(proximal_mu=1)
+    strategy = EvaluationStrategy(inner, model=make_model(), num_clients=CLIENTS, rounds=1)
+    with pytest.warns(UserWarning, match="FedProx sends its clients proximal_mu"):
+        serve(strategy, clients_of("FedAvg", tmp_path))
+
+
 def test_what_is_missing_around_flowers_strategy_is_named():
     with pytest.raises(InputError, match="around FedAvg, also give num_clients, rounds"):
         EvaluationStrategy(flower.FedAvg(), model=make_model())
@@ -190,6 +197,6 @@ def test_a_dataset_that_will_not_do(dataset, cause):
 
 
 def test_a_module_without_a_head_is_refused_with_advice():
-    with pytest.raises(InputError, match=r"Model\(backbone"):
+    with pytest.raises(InputError, match=r"Model\(base, nn.Linear"):
         FedROD(nn.Linear(2, 3), 2)
     assert FedROD(Model(nn.Identity(), nn.Linear(2, 3)), 2).num_classes == 3

@@ -21,7 +21,7 @@ def test_tensorboard_gets_the_runs_curves(run):
     folder = run(track="tensorboard", rounds=3, eval_gap=2).path
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
     for key in ("train_loss", "f25", "client_unseen_class_acc"):
-        assert [event.step for event in events.Scalars(key)] == [0, 2, 3]
+        assert [event.step for event in events.Scalars(key)] == [2, 3]
         assert [event.value for event in events.Scalars(key)] == pytest.approx(curve(folder, key))
     assert_same_run(folder, run(rounds=3, eval_gap=2).path)
 
@@ -44,7 +44,7 @@ def test_wandb_offline_gets_them_too(run, monkeypatch, tmp_path):
         history = Record.FromString(content[at + 7 : (at := at + 7 + size)]).history
         rows += [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in history.item}]
     rows = [*filter(None, rows)]
-    assert [row["round"] for row in rows] == [0, 2, 3]
+    assert [row["round"] for row in rows] == [2, 3]
     assert [row["f25"] for row in rows] == pytest.approx(curve(folder, "f25"))
 
 
@@ -61,6 +61,6 @@ def test_a_trackers_failure_never_ends_a_run(failing, run, monkeypatch, capsys):
 
 def test_a_missing_tracker_is_named_before_the_run(run, options, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(InputError, match=r"--track wandb.*\[wandb\]"):
+    with pytest.raises(InputError, match=r"--track wandb needs the `wandb` extra"):
         run(track="wandb")
     assert not options["output_root"].exists()

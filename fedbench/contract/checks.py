@@ -163,6 +163,8 @@ def absent_nodes(trials: Trials) -> None:
     if not trials.method.needs_target:
         scored = strategy.evaluations[-1].counts.local_total.sum(1)
         require(scored[:3].all() and not scored[4], "the wrong clients were scored")
+        stays_out = 3 in strategy.strategy.attendance.gone or strategy.num_rounds == 2
+        require(scored[3] or stays_out, "a client fails after it has missed an exchange")
 
 
 def _under_stock_server(

@@ -1,6 +1,6 @@
 """A federation whose test sets are cut from another's training sets, for choosing options."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class HoldoutFederation(Federation):
         held = np.zeros(len(samples), bool)
         for label, count in enumerate(self.manifest.test_counts[client_id]):
             held[order[samples.y[order] == label][:count]] = True
-        return samples.take(~held) if split == "train" else replace(samples.take(held), noise=None)
+        return samples.take(~held if split == "train" else held)
 
     def global_test(self) -> Samples:
         """Return all clients' held-out samples."""

@@ -28,7 +28,8 @@ def prepare_like(
     if options.img_size or options.normalise != "auto":
         raise InputError("--like settles --img_size and --normalise")
     texts = tuple(c.name for c in like.columns or [] if c.categories is not None)
-    options = options.model_copy(update={"img_size": like.img_size, "text_columns": texts})
+    side = like.img_size if len({*like.input_shape[1:]}) == 1 else None
+    options = options.model_copy(update={"img_size": side, "text_columns": texts})
     with preparing(source, out) as stack:
         pool = adjusted(open_source(source, replace(request, options=options), stack), options)
         y = _labels(pool, like.class_names)
@@ -88,6 +89,8 @@ def _shaped(pool: Pool, like: Manifest) -> Pool:
         raise InputError(
             "the federation does not record how its pixels were normalised: give floats like its"
         )
+    if normalisation and not pool.normalisation:
+        raise InputError("the federation normalises raw pixels: give whole numbers from 0 to 255")
 
     def read(at: partition.Index) -> Inputs:
         x = pool.read(at)

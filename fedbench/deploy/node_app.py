@@ -68,8 +68,8 @@ class _Node(NumPyClient):
             federation=card.federation,
             global_digest=global_digest(data.dealt),
             shard=describe_shard(data.source, own=data.source is not data.dealt),
-            properties=self._client.get_properties(config),
-            environment=environment(""),
+            properties=(properties := self._client.get_properties(config)),
+            environment=environment(str(properties["gpu"])),
         )
         return {INTRODUCTION: own.model_dump_json()}
 

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -18,6 +18,7 @@ from fedbench.runtime.transport import AbsentError
 #: The record in every message that tells a node about the run.
 BRIEFING = "fedbench"
 RETRIES = 2
+_MOST_SENDS = 6
 #: The least and the most seconds between two looks for a reply.
 _POLL = 0.1, 2.0
 
@@ -25,11 +26,16 @@ _POLL = 0.1, 2.0
 class Nodes:
     """A node is known by its key, whatever it says of itself. Asking it twice does no harm."""
 
-    def __init__(self, grid: Grid, keys: Sequence[PublicKey], timeout: float) -> None:
-        self._grid, self._timeout = grid, timeout
+    def __init__(
+        self, grid: Grid, keys: Sequence[PublicKey], timeout: float, warn: Callable[[str], None]
+    ) -> None:
+        self._grid, self._timeout, self._warn = grid, timeout, warn
         self._owners = {as_flower(key): k for k, key in enumerate(keys)}
         #: What goes with every message.
         self.briefing: dict[str, Any] = {}
+        #: Checks a node that has started anew, before it is asked anything else.
+        self.admit: Callable[[int], None] = lambda client_id: None
+        self._admitted: dict[int, tuple[int, str]] = {}
         self._given_up: set[int] = set()
         self._looking = threading.Lock()
         self._online: dict[int, tuple[int, str]] = {}
@@ -47,8 +53,10 @@ class Nodes:
         """Return a client's reply, sending the message again to a node that has lost it."""
         content[BRIEFING] = ConfigRecord({"json": json.dumps(self.briefing)})
         crashes = 0
-        while True:
-            visit = self._wait_for(client_id)
+        for _ in range(_MOST_SENDS):
+            while self._admitted.get(client_id) != (visit := self._wait_for(client_id)):
+                self._admitted[client_id] = visit
+                self.admit(client_id)
             reply = self._exchange(
                 client_id, visit, Message(content, visit[0], kind, group_id=group)
             )
@@ -64,15 +72,22 @@ class Nodes:
                 raise RunError(
                     f"its node failed {crashes} times. Flower says: {reply.error.reason}"
                 )
+        raise AbsentError(f"its node was lost {_MOST_SENDS} times over one message")
 
     def _exchange(self, client_id: int, visit: tuple[int, str], message: Message) -> Message | None:
         """Return the reply, or None once the node has left or started anew."""
         if not (sent := [*filter(None, self._grid.push_messages([message]))]):
             raise RunError("the SuperLink did not take its message")
-        started = time.monotonic()
+        started = reminded = time.monotonic()
         while not (replies := [*self._grid.pull_messages(sent)]):
             if self._visit(client_id) != visit:
                 return None
+            if time.monotonic() > reminded + self._timeout:
+                reminded = time.monotonic()
+                self._warn(
+                    f"client {client_id} is online, and has not answered for "
+                    f"{reminded - started:.0f} s. If it is stuck, restart its node."
+                )
             time.sleep(min(max(_POLL[0], (time.monotonic() - started) / 20), _POLL[1]))
         return replies[0]
 

@@ -44,6 +44,7 @@ def serve(server: ServerFolder, pairs: Pairs) -> RunResult:
             write_json(link.home / gate.REGISTERED, [*map(fingerprint, keys)])
             console.say(f"Waiting at {card.address} for {len(keys)} nodes")
             app, values = server.path / server.APP, options_for_app(experiment)
+            del values["dataset"]  # The server's folder settles it.
             submit(link, app, values, folder, console, folder=server.path)
     return report(experiment, console)
 

@@ -1,7 +1,6 @@
 """A deployment's `ServerApp`: meet the nodes, check what they hold, and run as any runtime does."""
 
-import hashlib
-import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -39,13 +38,14 @@ def _main(grid: Grid, context: Context) -> None:
     def run(pairs: Pairs, console: Console) -> Experiment:
         server = ServerFolder(str(context.run_config["folder"]))
         planned = load_experiment(server, pairs, console, None)
-        nodes = Nodes(grid, server.keys(), planned.job.run.node_timeout)
+        nodes = Nodes(grid, server.keys(), planned.job.run.node_timeout, console.warn)
         nodes.briefing = _briefing(planned)
         met = _meet(server, nodes, planned.job, console)
         experiment = load_experiment(server, pairs, console, [node.shard for node in met])
-        nodes.briefing["run"] = _name_on_nodes(experiment)
+        nodes.admit = lambda k: _require_the_same(met[k], _introduction(server, nodes, k))
+        name = f"{experiment.folder.path.name}_seed{experiment.job.strategy.seed}"
         if (model := ready(experiment, console)) is not None:
-            run = RunServer(experiment, model, _NodeTransport(nodes, met), console)
+            run = RunServer(experiment, model, _NodeTransport(nodes, met, name), console)
             run.fit(run.strategy.num_rounds, timeout=None)
             _take_leave(nodes, [*run.strategy.strategy.tags])
         return experiment
@@ -90,10 +90,18 @@ def _briefing(experiment: Experiment) -> dict[str, Any]:
     return {"options": options, "pretrained": weights and [weights.path.name, weights.sha256]}
 
 
-def _name_on_nodes(experiment: Experiment) -> str:
-    """Name the run so that no other with the same goal can replace a node's predictor."""
-    digest = hashlib.sha256(json.dumps(experiment.identity(), sort_keys=True).encode()).hexdigest()
-    return f"{experiment.folder.path.name}_seed{experiment.job.strategy.seed}_{digest[:8]}"
+def _introduction(server: ServerFolder, nodes: Nodes, k: int) -> Introduction:
+    answer = nodes.proxy(k).get_properties(common.GetPropertiesIns({}), None, 0)
+    node = Introduction.model_validate_json(str(answer.properties.get(INTRODUCTION)))
+    _check(server, k, node)
+    return node
+
+
+def _require_the_same(before: Introduction, now: Introduction) -> None:
+    if now.shard.digest != before.shard.digest:
+        raise RunError("its node has come with other data than the run began with: check --data")
+    if before.environment and now.properties["device"] != before.properties["device"]:
+        raise RunError(f"its node computed on {before.properties['device']} when the run began")
 
 
 def _meet(server: ServerFolder, nodes: Nodes, job: Job, console: Console) -> list[Introduction]:
@@ -101,17 +109,13 @@ def _meet(server: ServerFolder, nodes: Nodes, job: Job, console: Console) -> lis
 
     def meet(k: int) -> Introduction | None:
         try:
-            answer = nodes.proxy(k).get_properties(common.GetPropertiesIns({}), None, 0)
-            node = Introduction.model_validate_json(str(answer.properties.get(INTRODUCTION)))
-            _check(server, k, node)
+            node = _introduction(server, nodes, k)
         except AbsentError:
             return None
-        except (RunError, ValueError) as error:
+        except (InputError, RunError, ValueError) as error:
             raise InputError(f"the node with client {k}'s key: {error}") from error
-        ours = environment("")
-        for key in ("fedbench_version", "torch_version"):
-            if (theirs := node.environment.get(key)) != ours[key]:
-                console.warn(f"client {k} has {key} {theirs}, and the server {ours[key]}")
+        if odd := [f"{key} {v}" for key, v in node.environment.items() - environment("").items()]:
+            console.warn(f"client {k} has {listing(sorted(odd))}, so it may round differently")
         write_bytes(server.last_seen(k), node.model_dump_json().encode())
         return node
 
@@ -123,7 +127,8 @@ def _meet(server: ServerFolder, nodes: Nodes, job: Job, console: Console) -> lis
         raise RunError(f"client {listing(away)} did not join within {job.run.node_timeout:g} s")
     stand_in = next(filter(None, met)).properties
     return [
-        node if met[k] else node.model_copy(update={"properties": stand_in | _who(server, node)})
+        met[k]
+        or node.model_copy(update={"properties": stand_in | _who(server, node), "environment": {}})
         for k, node in enumerate(filter(None, known))
     ]
 
@@ -179,18 +184,25 @@ def _take_leave(nodes: Nodes, client_ids: list[int]) -> None:
             if nodes.is_online(k):
                 nodes.proxy(k).get_properties(common.GetPropertiesIns({}), None, 0)
 
-    nodes.briefing[FAREWELL] = True
+    nodes.briefing[FAREWELL], nodes.admit = True, lambda client_id: None
     dispatch([partial(tell, k) for k in client_ids], MOST_MESSAGES)
 
 
 class _NodeTransport(Transport):
     """The nodes keep their own states and predictors."""
 
-    def __init__(self, nodes: Nodes, met: list[Introduction]) -> None:
+    def __init__(self, nodes: Nodes, met: list[Introduction], name: str) -> None:
         super().__init__(SimpleClientManager(), MOST_MESSAGES)
-        self._nodes = nodes
+        self._nodes, self._met, self._name = nodes, met, name
         for node in met:
             self.manager.register(_NodeProxy(nodes, node))
+
+    def provenance(self) -> dict[str, Any]:
+        return {"node_environments": [node.environment or None for node in self._met]}
+
+    def begin(self, run_id: str) -> None:
+        """Name the run so that no other with the same goal can replace a node's files."""
+        self._nodes.briefing["run"] = f"{self._name}_{run_id[:8]}"
 
     def persist(self, tags: Mapping[int, str], store: FolderStore) -> None:
         """Leave it to the nodes, which sync each state before they answer."""
@@ -214,7 +226,10 @@ class _NodeProxy(ClientProxy):
     def fit(self, ins: common.FitIns, timeout: float | None, group_id: int | None) -> common.FitRes:
         result = self._line.fit(ins, timeout, group_id)
         exports = ins.config[Key.PHASE] == EVALUATE  # A head may rule a class out with −∞.
-        if not exports and (name := not_finite(Reply(self.node_id, result).upload)):
+        numbers = (k for k, v in result.metrics.items() if isinstance(v, float) and math.isnan(v))
+        if not exports and (
+            name := not_finite(Reply(self.node_id, result).upload) or next(numbers, None)
+        ):
             raise RunError(f"its {name} is not finite")
         return result
 

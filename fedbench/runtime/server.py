@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -84,7 +85,7 @@ class RunServer(Server):
                     f"the run began with {key} {stored[key]} and goes on with {value}: "
                     "its last bits may differ from those of an unbroken run"
                 )
-        config = experiment.config(device, gpu)
+        config = experiment.config(device, gpu) | self._transport.provenance()
         experiment.folder.begin(config)
         method = self._method
         exchange = next((e for e in method.exchanges if e.phase == TRAIN), method.exchanges[-1])
@@ -103,6 +104,7 @@ class RunServer(Server):
     def _run(self, journal: Journal, config: dict[str, Any], timeout: float | None) -> History:
         history, done = History(), journal.progress.rounds_done
         num_rounds = self.strategy.num_rounds
+        self._transport.begin(self._method.run_id)
         audience = self._method.num_clients if self._method.target is None else None
         traffic = Traffic(self._model, audience, journal.progress)
         if done:
@@ -162,8 +164,10 @@ class RunServer(Server):
     ) -> Iterator[Reply]:
         arrays, orders = Bundle({Key.PHASE: GRADIENT}, model=self._method.state["model"]).pack()
         ins = FitIns(ArrayParameters.of(arrays), orders)
-        calls = [(node, ins) for node in self._method.roster.nodes.values()]
-        return self._one_by_one(calls, exchange, server_round, timeout)
+        gone, nodes = self._method.attendance.gone, self._method.roster.nodes
+        calls = [(node, ins) for k, node in nodes.items() if k not in gone]
+        asking = Exchange(GRADIENT, exchange.step, "all")
+        return self._one_by_one(calls, asking, server_round, timeout)
 
     def _one_by_one(
         self,
@@ -175,10 +179,15 @@ class RunServer(Server):
         """Yield large replies in client order, asking a few clients at a time."""
         id_of = self._method.roster.id_of
         calls = sorted(calls, key=lambda call: id_of(call[0]))
+        answered, failures = [], []
         for start in range(0, len(calls), _AT_ONCE):
             some = calls[start : start + _AT_ONCE]
-            for node, result in self._ask("fit", some, exchange, server_round, timeout)[0]:
+            results, away = self._ask("fit", some, exchange, server_round, timeout)
+            failures += away
+            for node, result in results:
+                answered.append(id_of(node))
                 yield Reply(id_of(node), result)
+        self._method.take_attendance(exchange, answered, failures)
 
     def _save_predictors(
         self, config: dict[str, Any], server_round: int, timeout: float | None
@@ -201,7 +210,8 @@ class RunServer(Server):
         writer = DeploymentWriter(self._model, folder.spool)
         calls = method.instructions(exchange, method.participants(exchange))
         asked = [(node, FitIns(download, orders)) for node, download, orders in calls]
-        for reply in self._one_by_one(asked, exchange, server_round, timeout):
+        export = replace(exchange, phase="export")
+        for reply in self._one_by_one(asked, export, server_round, timeout):
             writer.add(reply.client_id, reply.upload, method.download(exchange, reply.client_id))
         writer.write(path, **facts)
 

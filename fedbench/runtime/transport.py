@@ -34,6 +34,13 @@ class Transport:
         #: How many messages to have under way at once.
         self.concurrency = concurrency
 
+    def provenance(self) -> dict[str, Any]:
+        """Return what config.json should say of the machines that compute."""
+        return {}
+
+    def begin(self, run_id: str) -> None:
+        """Note which run the coming exchanges belong to."""
+
     def commit(self, tags: Mapping[int, str]) -> None:
         """Note that an exchange is over, and that these are the accepted states."""
 

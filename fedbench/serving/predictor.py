@@ -175,7 +175,7 @@ class Predictor:
             whose = client_id if self.target is None else self.target
             raise InputError(
                 f"{self._path} lacks client {whose}'s {view} predictor: in a deployment, it lies "
-                "on that client's node"
+                "on that client's node, unless that was away at the end"
             )
         return client["backbone"], client["multilayer"], rebuild_head(client[view], self._path)
 
