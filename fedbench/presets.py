@@ -1,6 +1,6 @@
 """Sets of options by setting and method: those in configs/presets/, or a TOML file like them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,16 +28,14 @@ _LONG_NAMES = {"gr": "global_rounds"} | {
 _ROUNDS = ("rounds", "global_rounds")
 _LARGEST_FILE = 2**20  # bytes
 _Table = dict[str, Any]
+#: The method and the setting that a table is for. None stands for all.
+_Owner = tuple[str | None, str | None]
 
 
 def preset_options(name: str, setting: str | None, method: str) -> _Table:
     """Return what the preset `name` sets for this run, in the order in which it counts."""
     options: _Table = {}
-    for path, preset in reversed(list(preset_chain(name))):
-        try:
-            tables = dict(_tables(preset))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+    for tables in _layers(name) if is_file(name) else _shipped_layers(name):
         for owner in ((None, None), (None, setting), (method, None), (method, setting)):
             for key, value in tables.get(owner, {}).items():
                 for earlier in _ROUNDS if key in _ROUNDS else (key,):
@@ -65,6 +63,21 @@ def is_file(name: str) -> bool:
     return name.lower().endswith(".toml")
 
 
+def _layers(name: str) -> list[dict[_Owner, _Table]]:
+    """Return the tables of each preset in the chain, a later preset overriding an earlier one."""
+    layers = []
+    for path, preset in reversed(list(preset_chain(name))):
+        try:
+            layers.append(dict(_tables(preset)))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    return layers
+
+
+#: A study asks for these a thousand times. A user's file may change, so it is read each time.
+_shipped_layers = cache(_layers)
+
+
 def _locate(name: str, folder: Path) -> Path:
     if is_file(name):
         return (folder / expand(name)).resolve()
@@ -77,22 +90,20 @@ def _locate(name: str, folder: Path) -> Path:
     return files[name]
 
 
-def _tables(preset: _Table) -> Iterator[tuple[tuple[str | None, str | None], _Table]]:
-    """Yield each table under its (method, setting). One that could never apply is refused."""
+def _tables(preset: _Table) -> Iterator[tuple[_Owner, _Table]]:
+    """Yield each table under its owner. One that could never apply is refused."""
     if (version := preset.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"it has format_version {version!r}, and this fedbench reads 1")
     for key in sorted(preset.keys() - {*_KEYS}):
         hint = suggestion(key, _KEYS) or " Options for every run go under [all]."
         raise InputError(f"a preset has {listing(_KEYS)}, but no {key!r}.{hint}")
     yield (None, None), _options(preset.get("all", {}), "all")
-    for name, table in _table(preset.get("settings", {}), "settings").items():
+    for name, table in _distinct(preset.get("settings", {}), "settings", _setting).items():
         yield (None, _setting(name)), _options(table, f"settings.{name}")
-    methods = _table(preset.get("methods", {}), "methods")
-    if len({*map(_method, methods)}) < len(methods):
-        raise InputError("two tables of [methods] are for the same method")
-    for name, table in methods.items():
+    for name, table in _distinct(preset.get("methods", {}), "methods", _method).items():
         own = dict(_table(table, f"methods.{name}"))
-        for inner in [key for key, value in own.items() if isinstance(value, dict)]:
+        by_setting = {key: value for key, value in own.items() if isinstance(value, dict)}
+        for inner in _distinct(by_setting, f"methods.{name}", _setting):
             place = f"methods.{name}.{inner}"
             yield (_method(name), _setting(inner)), _options(own.pop(inner), place)
         yield (_method(name), None), _options(own, f"methods.{name}")
@@ -102,6 +113,13 @@ def _table(value: Any, place: str) -> _Table:
     if not isinstance(value, dict):
         raise InputError(f"{place} must be a table: [{place}]")
     return value
+
+
+def _distinct(value: Any, place: str, proper: Callable[[str], str]) -> _Table:
+    tables = _table(value, place)
+    if len({*map(proper, tables)}) < len(tables):
+        raise InputError(f"[{place}] has one table twice, under two names")
+    return tables
 
 
 def _options(value: Any, place: str) -> _Table:

@@ -103,6 +103,8 @@ def test_the_later_table_wins_however_an_option_is_spelt(tmp_path):
         ("[all]\nalgorithm = 'FedROD'", "cannot have 'algorithm'"),
         ("[all]\nroundz = 1", "Did you mean rounds"),
         ("[all]\nlr = 1\nlocal_learning_rate = 2", "twice"),
+        ("[settings.c10d03]\n[settings.'Cifar10/dir_a03_20c_gtest10']", "one table twice"),
+        ("[methods.FedAvg]\n[methods.fedavg]", "one table twice"),
         ("extends = 'p.toml'", "extends itself"),
     ],
 )

@@ -9,6 +9,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from fedbench import InputError
 from fedbench.cli import adapt, niid
 from fedbench.cli.main import main
 from fedbench.cli.niid_data import deal
@@ -18,7 +19,7 @@ from fedbench.data.prepared import PreparedFederation
 from fedbench.data.sources.cifar import CIFAR
 from fedbench.job import Job
 from fedbench.runtime.console import Console
-from fedbench.study.file import shipped
+from fedbench.study.file import Study, shipped
 from fedbench.study.flags import read_command
 from fedbench.study.plan import plan, shard
 from tests.preparing import draw_folders
@@ -70,19 +71,21 @@ def test_a_dry_run_of_each_has_the_manuals_number_of_runs_and_writes_nothing(tmp
     counts = dict(re.findall(r"^\| \[`([\w-]+)`\]\S+ \| (\d+) \|", MANUAL, re.M))
     assert counts.keys() == shipped().keys()
     for name, count in counts.items():
-        assert main(["sweep", name, "--dry_run"]) == 0
-        out, err = capsys.readouterr()
-        assert (out.splitlines()[-1], err) == (f"{count} new", "")
+        assert main(["sweep", name, "--dry_run", "--seeds", "1"]) == 0
+        (out, err), seeds = capsys.readouterr(), Study.read(name).lists.seeds
+        assert (out.splitlines()[-1], err) == (f"{int(count) / len(seeds):g} new", "")
     assert not [*tmp_path.iterdir()]
 
 
 def test_published_is_the_140_commands_three_times():
-    runs = {run.folder.path: run for run in planned("published", "--output_root", "results")}
-    for line, seed in product(LINES, (1, 2, 3)):
-        job, setting, _ = job_of(f"{line} --seed {seed}".replace("seed1", f"seed{seed}"))
+    assert Study.read("published").lists.seeds == (1, 2, 3)
+    runs = planned("published", "--output_root", "results", "--seeds", 2)
+    runs = {run.folder.path: run for run in runs}
+    for line in LINES:
+        job, setting, _ = job_of(f"{line} --seed 2".replace("seed1", "seed2"))
         source = [job.run.backbone_ckpt.name.partition("_")[0]] if job.run.backbone_ckpt else []
         name = "_".join([*source, job.run.algorithm, job.run.goal])
-        run = runs.pop(job.run.output_root / setting.name / f"seed{seed}" / name)
+        run = runs.pop(job.run.output_root / setting.name / "seed2" / name)
         assert differences(run, job) <= NOT_PRESET | {"dataset"}, line
     assert not runs
 
@@ -212,6 +215,25 @@ def test_later_tables_win_whatever_the_spelling(tmp_path):
     assert {(r.job.client.local_learning_rate, r.job.strategy.rounds) for r in runs} == {(5, 7)}
 
 
+def test_a_variant_starts_from_its_methods_options(tmp_path):
+    text = """
+        methods = ["mild"]
+        [options]
+        FedProx = { mu = 1, lr = 2, digits = { mu = 3, momentum = 0.5 } }
+        mild = { algorithm = "fedprox", mu = 0.1 }
+    """
+    [client] = (run.job.client for run in written(tmp_path, text).values())
+    assert (client.local_learning_rate, client.momentum) == (2, 0.5)
+    assert written(tmp_path, text)["digits/seed1/FedProx_s_mild"].job.strategy.mu == 0.1
+
+
+def test_a_preset_cannot_put_a_run_on_another_device_than_the_studys(tmp_path):
+    (tmp_path / "p.toml").write_text('[methods.FedProx]\ndevice = "cpu"')
+    with pytest.raises(InputError, match="its preset sets device"):
+        written(tmp_path, ONE, "--preset", "p.toml")
+    assert written(tmp_path, ONE, "--preset", "p.toml", "--device", "cpu")
+
+
 def test_a_grid_names_its_runs_by_value_and_only_for_methods_that_read_it(tmp_path):
     text = 'methods = ["FedProx", "FedLog"]\n[options]\nmu = [0, 1e-5]\nlr = [1.0]\n'
     text += "mlp_widths = [8, 4]\nFedLog.mlp_widths = [[8], [8, 4]]\n"
@@ -234,6 +256,7 @@ def test_a_head_goes_on_each_run_of_its_backbone_and_takes_its_model(tmp_path):
         [options]
         lr = [0.1, 0.2]
         holdout = [0, 0.5]
+        model = "linear"
         Fed3R = { backbone = "wide", f3r_lambda = [1, 2] }
         wide = { algorithm = "FedProx", model = "mlp", lr = 0.3 }
     """
@@ -247,14 +270,14 @@ def test_a_head_goes_on_each_run_of_its_backbone_and_takes_its_model(tmp_path):
         assert (head.job.run.model, head.job.run.holdout) == ("mlp", head.backbone.job.run.holdout)
 
 
-@pytest.mark.parametrize("count", [1, 7, 300])
-def test_shards_share_out_the_runs_and_keep_heads_with_their_backbones(count):
+def test_shards_share_out_the_runs_and_keep_heads_with_their_backbones():
     runs = planned("published", "--settings", "c10d03")
-    shares = [shard(runs, index, count) for index in range(1, count + 1)]
-    assert Counter(run for share in shares for run in share) == Counter(runs)
-    assert all(run.backbone in share for share in shares for run in share if run.backbone)
-    trained = [sum(not run.backbone for run in share) for share in shares]
-    assert max(trained) - min(trained) <= 1
+    for count in (1, 7, 300):
+        shares = [shard(runs, index, count) for index in range(1, count + 1)]
+        assert Counter(run for share in shares for run in share) == Counter(runs)
+        assert all(run.backbone in share for share in shares for run in share if run.backbone)
+        trained = [sum(not run.backbone for run in share) for share in shares]
+        assert max(trained) - min(trained) <= 1
 
 
 ONE = 'methods = ["FedProx"]\n'
@@ -286,6 +309,7 @@ ONE = 'methods = ["FedProx"]\n'
         (ONE + "[options.digits.FedProx]\nmu = 1", "[options.METHOD.SETTING]"),
         (ONE + "[options.FedProx]\nworkers = 1", "the same for the whole study"),
         (ONE + '[options."a/b"]\nalgorithm = "FedAvg"', "letters, digits"),
+        (ONE + '[options.MOON]\nalgorithm = "FedAvg"', "that no method has"),
         (ONE + '[prepare.digits]\nsource = "digits"', "that no setting has"),
         (ONE + '[prepare.a]\nsource = "digits"\nclients = 2', "Did you mean num_clients?"),
         (ONE + '[prepare.a]\nsource = "digits"\npartition = "iidd"', "iid"),

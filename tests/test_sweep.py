@@ -21,9 +21,18 @@ from fedbench.runtime.resources import Allocation
 from fedbench.storage.run_folder import RunFolder
 from tests.plugins import notes
 from tests.support import ROOT, assert_same_run, npz_federation, read_json
+from tests.test_cluster import ADDRESS, cluster
 
 FAULTY = "tests.plugins:Faulty"
 OPTIONS = {"model": "mlp", "rounds": 3, "device": "cpu", "batch_size": 8}
+#: The command, for a process of its own. The figures take longer than these studies.
+WITHOUT_FIGURES = """
+import sys
+from fedbench.cli import main, report
+whole = report.main
+report.main = lambda argv: whole([*argv, "--figures", "false"])
+sys.exit(main.main(sys.argv[1:]))
+"""
 
 
 class Bench:
@@ -75,7 +84,7 @@ class Bench:
 
     @contextmanager
     def process(self, *flags):
-        command = [sys.executable, "-m", "fedbench", *self.arguments(*flags)]
+        command = [sys.executable, "-c", WITHOUT_FIGURES, *self.arguments(*flags)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
             try:
@@ -107,6 +116,7 @@ def content(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+@pytest.mark.slow
 def test_on_ray_results_are_those_of_single_runs_and_a_dead_worker_is_replaced(bench, with_report):
     bench.write(["FedNCM", "bad"], 'backbone = "FedAvg"\n' + bench.faulty("die"), seeds=(1, 2))
     bench.sweep("--workers", 2, runtime="ray")
@@ -154,6 +164,16 @@ def test_a_changed_run_and_its_heads_are_set_aside_and_can_come_back(bench):
     assert bench.sweep() == []
     assert content(bench.root / "tiny") == first
     assert len([*bench.root.glob(".superseded/**/metrics.json")]) == 2
+
+
+def test_a_head_that_is_not_asked_for_goes_aside_with_its_backbone(bench):
+    bench.write(["FedNCM", "FedROD"], 'backbone = "FedAvg"')
+    bench.sweep()
+    first = content(bench.root / "tiny")
+    assert bench.sweep("--methods", "FedAvg", "-lr", 0.2) == ["FedAvg_s"]
+    assert {path.name for path in bench.root.glob("tiny/seed1/*")} == {"FedAvg_s", "FedROD_s"}
+    assert bench.sweep() == []
+    assert content(bench.root / "tiny") == first
 
 
 def test_a_stale_head_does_not_stay_while_its_new_backbone_fails(bench):
@@ -288,21 +308,19 @@ def test_workers_persist_on_their_own_gpus_and_a_job_that_kills_them_fails(bench
 
 
 @pytest.mark.slow
-def test_a_cluster_takes_whole_jobs_only_if_it_sees_the_files(bench):
-    bench.write(["FedAvg"])
-    with private_ray(2, (), store_bytes=0):
-        import ray
-
-        address = ray.get_runtime_context().gcs_address
-        bench.sweep("--ray_address", address, runtime="ray")
-        assert read_json(bench.run("FedAvg_s"))["runtime"] == "inline"
-        options, said = RunOptions(ray_address=address, output_root=bench.root), []
-        with job_pool.job_pool(options, [bench.folder / "absent"], said.append) as pool:
-            assert "jobs take turns" in said[0]
-            pairs = OPTIONS | {"dataset": bench.data, "output_root": bench.root, "goal": "apart"}
-            folder = RunFolder(bench.root, "tiny", 1, "FedAvg_apart")
-            pairs = [*pairs.items(), ("ray_address", address)]
-            pool.submit(job_pool.Task("apart", pairs, folder, bench.folder / "apart.log"))
-            assert pool.next_outcome()[1] is None
-    assert read_json(folder.path)["runtime"] == "ray"
-    assert_same_run(bench.run("FedAvg_s"), folder.path)
+@pytest.mark.deployment
+def test_a_cluster_takes_whole_jobs_only_if_every_node_sees_the_files(bench):
+    bench.write(["FedNCM"], 'backbone = "FedAvg"')
+    (folder := bench.folder / "cluster").mkdir()
+    with cluster(folder, cpus=(0, 1)) as (lab, private, _):
+        roots = {"inline": bench.root, "ray": private}
+        for root in roots.values():
+            line = bench.arguments("--ray_address", ADDRESS, "--output_root", root)
+            started = lab.start(0, sys.executable, "-c", WITHOUT_FIGURES, *line)
+            assert started.wait() == 0, started.output
+            assert ("jobs take turns" in started.output) == (root == private)
+    singles = bench.single("FedAvg"), bench.single("FedNCM", backbone="FedAvg")
+    for runtime, root in roots.items():
+        for name, single in zip(["FedAvg_s", "FedAvg_FedNCM_s"], singles, strict=True):
+            assert read_json(run := root / "tiny/seed1" / name)["runtime"] == runtime
+            assert_same_run(run, single)

@@ -14,11 +14,13 @@ from fedbench.cli.main import main
 from fedbench.config import search_of
 from fedbench.data.npz import read_npz
 from fedbench.job import method_options
+from fedbench.metrics import METRICS
 from fedbench.registry import builtin_methods
 from fedbench.study.search import Search
 from tests.support import flags, npz_federation, read_json, write_npz
 
-OPTIONS = {"model": "mlp", "rounds": 2, "device": "cpu", "batch_size": 8, "runtime": "inline"}
+OPTIONS = {"model": "mlp", "mlp_widths": "16", "rounds": 2, "batch_size": 8}
+OPTIONS |= {"device": "cpu", "runtime": "inline"}
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,13 @@ def tune(data, tmp_path, capsys):
     return command
 
 
+@pytest.fixture(scope="module")
+def by_hand(data):
+    return fedbench.run(
+        dataset=data, output_root=data.parent, holdout=0.2, lr=0.2, **OPTIONS
+    ).metrics
+
+
 def chosen(tune, method):
     return tomllib.loads(tune.preset)["methods"][method]
 
@@ -71,10 +80,16 @@ def test_test_labels_change_no_trial_and_no_choice(tune, data, tmp_path):
         samples = read_npz(file)
         write_npz(file, samples.x, np.random.default_rng(0).permutation(samples.y))
     assert (read_npz(file).y != samples.y).any()
-    first, preset = tune("FedLC", "--trials", 7, "--metric", "F@25"), tune.preset
-    assert tune("FedLC", "--trials", 7, "--metric", "F@25", dataset=permuted) == first
+    first, preset = tune("FedLC", "--trials", 7, "--metric", "Global"), tune.preset
+    assert tune("FedLC", "--trials", 7, "--metric", "Global", dataset=permuted) == first
     assert tune.preset == preset
     assert len({score for score, _ in first["FedLC"]}) > 1
+
+
+@pytest.mark.parametrize(("key", "title"), METRICS.items())
+def test_a_trial_is_scored_by_the_metric_that_was_named(key, title, tune, by_hand):
+    [(score, _)] = tune("FedAvg", "--trials", 1, "-lr", 0.2, "--metric", title)["FedAvg"]
+    assert score == f"{100 * by_hand[key]:.2f}%"
 
 
 def test_an_interrupted_search_goes_on_as_an_unbroken_one(tune, monkeypatch):
@@ -119,6 +134,7 @@ def test_a_full_disk_is_no_score(tune, tmp_path):
     (fuses := tmp_path / "fuses").mkdir()
     (fuses / "one").touch()
     line = ("tests.plugins:Faulty", "--trials", 1, "--fault", "disk", "--fuses", fuses)
+    line += ("--culprit", 1)
     assert tune(*line, rounds=3, status=1) == {}
     assert "No space left" in tune.err
     [(score, values)] = tune(*line, rounds=3)[line[0]]
@@ -167,7 +183,7 @@ def test_both_ends_of_every_declared_range_are_valid():
         ("tune --metric best", "must be one of Local, Global"),
         ("tune --out mine.toml", "`tune` did not write it"),
         ("tune --out tuned.json", "ends in .toml"),
-        ("tune published", "one setting at a time"),
+        ("tune published --methods FedAvg", "one setting at a time"),
         ("tune stragglers-mu", "several kinds of FedProx run"),
     ],
 )
@@ -183,7 +199,7 @@ def test_bad_input_is_refused_before_anything_is_written(
 
 def test_an_undefined_metric_or_a_missing_extra_is_named(tune, monkeypatch):
     tune("FedAvg", "--metric", "AUC", status=2)
-    assert "target_auc is undefined" in tune.err
+    assert "AUC is undefined" in tune.err
     monkeypatch.setitem(sys.modules, "optuna", None)
     tune("FedAvg", status=2)
     assert "pip install optuna" in tune.err

@@ -25,7 +25,7 @@ from fedbench.storage.run_folder import RunFolder
 
 RETRIES = 2
 #: Seconds after which a job counts as long enough to be worth starting more workers for.
-LONG_JOB = 20.0
+LONG_JOB = 60.0
 #: Seconds of its work that moving it may throw away.
 _MOST_LOST = 30.0
 _POLL = 0.2  # seconds

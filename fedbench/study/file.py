@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -101,21 +102,26 @@ class Study:
                 f"[options.{label}] with its `algorithm`."
             ) from None
 
+    @cached_property
     def fields(self) -> dict[str, FieldInfo]:
-        """Return every option that a run could have, those of the study's plug-ins included."""
+        """Every option that a run could have, those of the study's plug-ins included."""
         methods = dict.fromkeys(map(self.method, self.lists.methods))
         return {name: f for method in methods for name, f in all_fields(method).items()}
 
     def layers(self, method: str, setting: str) -> Iterator[Table]:
         """Yield the options of these runs by long name. A later table overrides an earlier one."""
-        fields, own = self.fields() | all_fields(self.method(method)), self._table(method)
-        for_both = (t for name, t in split(own)[1].items() if proper(name) == proper(setting))
-        for table in (self.options, self._table(setting), own, *for_both, self.flags):
+        fields = self.fields | all_fields(self.method(method))
+        tables = [self.options, self._table(setting)]
+        # A variant differs from its method only in what its own table says.
+        for name in dict.fromkeys(map(proper, (self.algorithm(method), method))):
+            tables.append(own := self._table(name))
+            tables += (t for key, t in split(own)[1].items() if proper(key) == proper(setting))
+        for table in (*tables, self.flags):
             yield by_long_name(split(table)[0], fields)
 
     def machine(self) -> RunOptions:
         """Return where and on what the study runs."""
-        given = by_long_name(split(self.options)[0], self.fields()) | self.flags
+        given = by_long_name(split(self.options)[0], self.fields) | self.flags
         usual = {"output_root": Path("results", self.name)}
         return RunOptions.parse(usual | {name: given[name] for name in MACHINE if name in given})
 
@@ -124,7 +130,7 @@ class Study:
         return next((table for key, table in tables.items() if proper(key) == proper(name)), {})
 
     def _check_tables(self) -> None:
-        fields = self.fields()
+        fields = self.fields
         shared, tables = split(self.options)
         prepared = split(self.prepare)[1]
         for label in prepared:
@@ -152,8 +158,11 @@ class Study:
                 f"{suggestion(name, known)}"
             )
         fields = all_fields(self.method(name))
-        if self.algorithm(name) != name and not re.fullmatch(_LABEL, name):
-            raise InputError("a variant's name can have letters, digits and _.- only")
+        if proper(self.algorithm(name)) != proper(name):
+            if not re.fullmatch(_LABEL, name):
+                raise InputError("a variant's name can have letters, digits and _.- only")
+            if proper(name) in known:
+                raise InputError("a variant needs a name that no method has")
         own, by_setting = split(table)
         _check_options({key: v for key, v in own.items() if key.lower() != "algorithm"}, fields)
         for setting, values in by_setting.items():

@@ -22,9 +22,9 @@ def read_command(command: str, description: str, argv: list[str], own: type[T]) 
     first.add_argument("--methods", "--algorithm", "-algo")
     if (methods := first.parse_known_args(flags)[0].methods) is not None:
         lists = Lists.parse({"methods": methods})
-        fields = study.fields() | replace(study, lists=lists).fields()
+        fields = study.fields | replace(study, lists=lists).fields
     else:
-        fields = study.fields()
+        fields = study.fields
     fields = {name: field for name, field in fields.items() if name not in RESERVED}
     parser = Parser(
         f"fedbench {command}",

@@ -1,13 +1,15 @@
 """What a run's folder already holds. A run with other options is set aside, never destroyed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
+from fedbench.errors import InputError
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
-from fedbench.storage.run_folder import read_json
+from fedbench.storage.run_folder import RunFolder, read_json
 from fedbench.study.plan import Run
 
 #: Hidden, so that reports pass over it.
@@ -39,22 +41,41 @@ def settle(run: Run, say: Callable[[str], None]) -> None:
 
     If the run was set aside earlier, it comes back.
     """
-    folder, attic = run.folder, run.job.run.output_root / SUPERSEDED / run.name
+    folder, root = run.folder, run.job.run.output_root
+    attic = root / SUPERSEDED / run.name
     folder.check({}, resume=True)
     if not (folder.config.exists() or attic.exists()):
         return
     identity = None if run.backbone and not run.backbone.folder.finished else load(run).identity()
     if (stored := folder.stored_config()) and (changes := _differences(stored, identity)):
-        with folder.claim():
-            place = next(attic / str(n) for n in count(1) if not (attic / str(n)).exists())
-            attic.mkdir(parents=True, exist_ok=True)
-            folder.path.rename(place)
-        say(f"{run.name} has changed ({'; '.join(changes)}). The old run is now {place}")
+        # Even heads that are not asked for now: a report would credit them to the new backbone.
+        for head in _heads_on(run):
+            _set_aside(head, root, ["its backbone"], say)
+        _set_aside(folder, root, changes, say)
     if not folder.path.exists() and (earlier := _find(attic, identity)):
         folder.path.parent.mkdir(parents=True, exist_ok=True)
         earlier.rename(folder.path)
         folder.tidy()
         say(f"{run.name} is back from {earlier}")
+
+
+def _heads_on(run: Run) -> Iterator[RunFolder]:
+    """Yield the folders beside the run's that hold a head on what it has trained so far."""
+    place = run.job.run.output_root, run.data.name, run.job.strategy.seed
+    for config in sorted(run.folder.path.parent.glob("*/config.json")):
+        with suppress(InputError):  # Another shard is just moving it, or it is not a run's.
+            if Path(str(read_json(config).get("backbone_ckpt"))).name == run.folder.terminal.name:
+                yield RunFolder(*place, config.parent.name)
+
+
+def _set_aside(folder: RunFolder, root: Path, why: list[str], say: Callable[[str], None]) -> None:
+    name = folder.path.relative_to(root)
+    attic = root / SUPERSEDED / name
+    with folder.claim():
+        place = next(attic / str(n) for n in count(1) if not (attic / str(n)).exists())
+        attic.mkdir(parents=True, exist_ok=True)
+        folder.path.rename(place)
+    say(f"{name.as_posix()} has changed ({'; '.join(why)}). The old run is now {place}")
 
 
 def _find(attic: Path, identity: Mapping[str, Any] | None) -> Path | None:

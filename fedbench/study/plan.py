@@ -13,11 +13,13 @@ from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.base import Strategy
 from fedbench.strategies.head import HeadOptions
 from fedbench.study.data import Data, federations
-from fedbench.study.file import Study, proper, within
+from fedbench.study.file import MACHINE, Study, proper, within
 from fedbench.study.tables import Grid, Table, joined, word
 
 #: What a head on a frozen backbone does not read.
 TRAINING = {*ClientOptions.model_fields, "rounds", "global_rounds"}
+#: What it takes from its backbone.
+_ARCHITECTURE = {*ModelOptions.model_fields}
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +132,7 @@ class _Planner:
         """Return the options that the method reads. Others' options make no axis for it."""
         if (label, data.label) not in self._grids:
             method = self._study.method(label)
-            fields = self._study.fields() | all_fields(method)
+            fields = self._study.fields | all_fields(method)
             grid = Grid(self._study.layers(label, data.label), fields)
             self.given |= grid.values.keys()
             grid.drop(
@@ -146,9 +148,15 @@ class _Planner:
         grid, algorithm = self._grid(label, data), self._study.algorithm(label)
         fixed = {"algorithm": algorithm, "seed": seed}
         fixed |= self.machine.model_dump(include={"output_root", "data_root"})
-        variant = (label,) if algorithm != label else ()
+        variant = (label,) if proper(algorithm) != label else ()
         for point in grid.points():
             run = Run(data, label, point | fixed, variant)
+            for name in MACHINE:
+                if getattr(run.job.run, name) != getattr(self.machine, name):
+                    raise InputError(
+                        f"its preset sets {name}, which is the same for the whole study: give it "
+                        "under [options] or as a flag"
+                    )
             if (source := run.job.run.backbone) is None:
                 yield self._named(run, grid.axes)
             else:
@@ -160,7 +168,7 @@ class _Planner:
         if is_head(method) or not method.shares_backbone:
             raise InputError(f"{source} trains no backbone to fit a head on")
         theirs = self._grid(source, head.data)
-        idle = grid.axes & TRAINING | {"backbone"}
+        idle = grid.axes & (TRAINING | _ARCHITECTURE) | {"backbone"}
         axes = grid.axes - idle
         common = {name for name in axes & theirs.axes if grid.values[name] == theirs.values[name]}
         own = {name: value for name, value in head.options.items() if name not in idle}
@@ -168,9 +176,9 @@ class _Planner:
             if all(backbone.options[name] == own[name] for name in common):
                 assert isinstance(head.job.strategy, HeadOptions)
                 head.job.strategy.check_backbone(backbone.algorithm)
-                model = backbone.job.run.model_dump(include=set(ModelOptions.model_fields))
+                model = backbone.job.run.model_dump(include=_ARCHITECTURE)
                 words = (*backbone.words, *head.words)
-                run = replace(head, options=model | own, words=words, backbone=backbone)
+                run = replace(head, options=own | model, words=words, backbone=backbone)
                 yield self._named(run, axes - common)
 
     def _named(self, run: Run, axes: set[str]) -> Run:

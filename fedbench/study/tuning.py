@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from fedbench.config import RunOptions
 from fedbench.errors import InputError, RunError, listing
+from fedbench.metrics import METRICS, TARGET_METRICS
 from fedbench.runtime.console import Console, percent
 from fedbench.storage.run_folder import read_json
 from fedbench.study.file import Study, proper
@@ -159,7 +160,8 @@ class _Tuner:
             return None
         found = [read_json(outcome.run.folder.metrics) for outcome in outcomes]
         if any(metrics.get(self._metric) is None for metrics in found):
-            raise InputError(f"--metric {self._metric} is undefined on these held-out samples")
+            title = (METRICS | TARGET_METRICS)[self._metric]
+            raise InputError(f"--metric {title} is undefined on these held-out samples")
         return statistics.fmean(metrics[self._metric] for metrics in found)
 
     def _record(self, search: Search, trial: Trial) -> None:
