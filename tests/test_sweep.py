@@ -322,5 +322,6 @@ def test_a_cluster_takes_whole_jobs_only_if_every_node_sees_the_files(bench):
     singles = bench.single("FedAvg"), bench.single("FedNCM", backbone="FedAvg")
     for runtime, root in roots.items():
         for name, single in zip(["FedAvg_s", "FedAvg_FedNCM_s"], singles, strict=True):
-            assert read_json(run := root / "tiny/seed1" / name)["runtime"] == runtime
+            run = root / "tiny/seed1" / name
+            assert read_json(run)["runtime"] == runtime
             assert_same_run(run, single)
