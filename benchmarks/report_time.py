@@ -4,6 +4,7 @@ There are 5 settings × 28 rows × 3 seeds. The counts are drawn at random: they
 """
 
 import argparse
+import hashlib
 import platform
 import resource
 import subprocess
@@ -33,15 +34,19 @@ SETTINGS = {
 METHODS = """FedGRC FedAvg FedRep FedROD FedLC FedTHE FedETF FedFA pFedFDA FedVLS FedDrPlus BTFL
 FedYoYo FedLog pFedGM"""
 HEADS = ("CCVR", "FedNCM", "Fed3R", "FedCGS", "FedCOF", "GHLDA")
+BACKBONES = ("FedAvg", "FedYoYo")
+#: ResNet18's. The report reads a backbone's checkpoint to see that it is the one its heads had.
+CHECKPOINT_BYTES = 44_800_000
 ROWS = [
     *((None, method) for method in METHODS.split()),
     ("FedAvg", "HPFL"),
-    *product(("FedAvg", "FedYoYo"), HEADS),
+    *product(BACKBONES, HEADS),
 ]
 
 
 def generate(root: Path, settings: dict[str, tuple[int, int, int, int]]) -> None:
     """Write every run folder, with the writers of a real run."""
+    sha256 = hashlib.sha256(bytes(CHECKPOINT_BYTES)).hexdigest()
     for number, (setting, (clients, classes, rounds, gap)) in enumerate(settings.items()):
         random = np.random.default_rng(number)
         shares = random.dirichlet(np.full(clients, 0.2), classes).T
@@ -65,7 +70,12 @@ def generate(root: Path, settings: dict[str, tuple[int, int, int, int]]) -> None
                     hits = [random.binomial(total, chance) for total in (local, whole)]
                     counts = Counts(train, hits[0], local, hits[1], whole)
                     record.append(Evaluation(step, index == len(steps), counts, 2.3 - 2 * grown))
+                if backbone:
+                    config["backbone_sha256"] = sha256
                 write_json(folder.config, config)
+                if method in BACKBONES:
+                    with folder.terminal.open("wb") as file:
+                        file.truncate(CHECKPOINT_BYTES)
                 write_summary(folder.summary, config, "", record)
                 write_detail(folder.detail, config, "", record)
                 write_json(folder.timing, {"seconds": random.uniform(900, 1000) * len(steps) / 10})

@@ -2,6 +2,7 @@
 
 from itertools import combinations
 
+import h5py
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from fedbench.reporting.analysis import analyse
 from fedbench.reporting.figures import clients, curves, drawings, scatter
 from fedbench.reporting.figures.style import house_style, save
 from fedbench.reporting.grouping import gather
-from tests.report_folders import CORRECT, UNSEEN, write_run
+from tests.report_folders import CORRECT, UNSEEN, write_run, write_seeds
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,11 @@ def test_the_front_holds_the_rows_that_none_betters(tmp_path):
     assert {text.get_text() for text in axes.texts if text.get_weight() == "bold"} == {"A", "B"}
     bar = axes.collections[0].get_segments()[0]
     assert bar[:, 0] == pytest.approx([90 - 8**0.5, 90 + 8**0.5])
+
+
+def test_domain_adaptation_has_no_front(tmp_path):
+    write_run(tmp_path, target=0, metrics={"target_acc": 1, "target_auc": 1, "target_kappa": 1})
+    assert scatter.trade_off(*analyses(tmp_path)) is None
 
 
 def test_28_crowded_labels_do_not_overlap(tmp_path):
@@ -70,6 +76,45 @@ def test_a_curve_is_the_mean_after_so_many_rounds(tmp_path):
     band = axes.collections[0].get_paths()[0].vertices
     assert sorted({*band[band[:, 0] == 5, 1]}) == pytest.approx([20 - 200**0.5, 20 + 200**0.5])
     assert [text.get_text() for text in axes.texts] == ["10"]
+
+
+def test_panels_without_numbers_share_the_limits_of_those_with(tmp_path):
+    for index in range(9):
+        write_run(tmp_path, f"M{index}", local=index / 10)
+    with h5py.File(tmp_path / "toy" / "seed1" / "M0_g" / "data" / "detail.h5", "r+") as file:
+        file["eval/loop_round_idx"][:] = [50, 100, 100]
+    panels = curves.learning(*analyses(tmp_path)).figure.axes
+    ((left, right, *limits),) = {(*axes.get_xlim(), *axes.get_ylim()) for axes in panels}
+    assert (left, limits) == (0, [0, 100])
+    assert right >= 101
+    assert [len(axes.get_xticks()) > 0 for axes in panels] == [False] * 8 + [True]
+
+
+def test_a_figure_says_how_many_seeds_and_who_trained_longer(tmp_path):
+    write_seeds(tmp_path, "A", [0.1, 0.2], local_epochs=5)
+    for name in "BC":
+        write_seeds(tmp_path, name, [0.1, 0.2, 0.3])
+    said = scatter.trade_off(*analyses(tmp_path)).figure.get_supxlabel()
+    assert "means over 2 to 3 seeds" in said
+    assert "Unequal local epochs: 5 for A; 1 for the rest." in said
+    for seed in (1, 2):
+        (tmp_path / "toy" / f"seed{seed}" / "B_g" / "data" / "detail.h5").unlink()
+    assert "means over 1 to 3 seeds" in curves.learning(*analyses(tmp_path)).caption
+
+
+def test_a_crossing_is_known_by_its_shape_as_well_as_its_colour(tmp_path):
+    write_run(tmp_path, "A", curve=[0.7, 0.7, 0.7])
+    write_run(tmp_path, "B", curve=[0.1, 0.7, 0.7])
+    figure = curves.learning(*analyses(tmp_path)).figure
+    a, b = (handle.get_marker() for handle in figure.legends[0].legend_handles)
+    dots = [line for line in figure.axes[0].lines if len(line.get_xdata()) == 1]
+    assert a != b
+    assert [(dot.get_marker(), *dot.get_xdata()) for dot in dots] == [
+        (a, 5),
+        (b, 10),
+        (b, 10),
+        (a, 5),
+    ]
 
 
 def test_the_map_marks_unseen_and_rare_cells(tmp_path):

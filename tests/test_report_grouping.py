@@ -1,5 +1,6 @@
 """Which runs are averaged, and what is said of those that are not."""
 
+import hashlib
 import json
 import shutil
 import subprocess
@@ -151,6 +152,44 @@ def test_a_head_whose_backbone_is_gone_is_not_averaged_with_the_others(tmp_path)
     shutil.rmtree(backbone)
     labels = {label for _, label in means(tmp_path)}
     assert labels == {"FedAvg", "FedAvg + CCVR", "FedAvg + CCVR backbone.goal=g"}
+
+
+def test_a_head_does_not_take_the_options_of_a_backbone_that_was_trained_anew(tmp_path, capsys):
+    for seed, backbone in enumerate(write_seeds(tmp_path, "FedAvg", [0.5] * 3, local_epochs=5), 1):
+        (backbone / "terminal.pt").write_bytes(b"5 epochs")
+        digest = hashlib.sha256(b"1 epoch" if seed == 3 else b"5 epochs").hexdigest()
+        write_run(tmp_path, "CCVR", seed, seed / 10, on=backbone, backbone_sha256=digest)
+    assert means(tmp_path) == {
+        ("toy", "FedAvg"): (0.5, 3),
+        ("toy", "FedAvg + CCVR"): (0.15, 2),
+        ("toy", "FedAvg + CCVR backbone.goal=g"): (0.3, 1),
+    }
+    assert "seed3/FedAvg_CCVR_g: its backbone's options are unknown" in capsys.readouterr().out
+
+
+def test_equal_data_under_two_names_is_pooled_by_name(tmp_path):
+    for setting, model, seeds in (("a", "big", (1, 2)), ("b", "small", (1, 2, 3))):
+        for seed in seeds:
+            data = {"data_digest": f"d{seed}", "data_partition": f"iid, seed {seed}"}
+            write_run(tmp_path, seed=seed, local=seed / 10, setting=setting, model=model, **data)
+    pooled = means(tmp_path, "--pool_partitions")
+    assert pooled == {("a", "FedAvg"): (0.15, 2), ("b", "FedAvg"): (0.2, 3)}
+
+
+def test_a_study_below_the_folder_still_names_its_missing_runs(tmp_path, capsys):
+    write_seeds(tmp_path / "study", "FedAvg", [0.2, 0.4])
+    planned = {"format_version": 1, "runs": [f"toy/seed{seed}/FedAvg_g" for seed in (1, 2, 3)]}
+    (tmp_path / "study" / "study.json").write_text(json.dumps(planned))
+    means(tmp_path)
+    said = capsys.readouterr().out
+    assert "\n\nstudy/toy/seed3/FedAvg_g: missing\n" in said
+    assert "* FedAvg: no result for seed 3." in said
+
+
+def test_rows_are_in_the_order_of_their_numbers(tmp_path):
+    for k in (1, -10, 10, -5, 5):
+        write_run(tmp_path, "FedDAF", k=k, goal=str(k))
+    assert [label for _, label in means(tmp_path)] == [f"FedDAF k={k}" for k in (-10, -5, 1, 5, 10)]
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,23 @@ def test_rounds_to_a_target_need_every_seed_to_get_there(tmp_path):
     assert found == ["8.0 ± 4.2", "1 of 2 seeds", "not reached"]  # after 5 and 11 rounds
 
 
+def test_rounds_to_a_target_say_when_a_seed_has_no_curve(tmp_path):
+    (write_seeds(tmp_path, "FedAvg", [0.7] * 3)[0] / "data" / "summary.h5").unlink()
+    row = cells(report(tmp_path), "FedAvg", table=1)
+    assert (row["Seeds"], row["Rounds to 60%"]) == ("3", "5.0 ± 0.0 (n=2)")
+
+
+def test_overviews_and_comparisons_say_who_trained_longer(tmp_path):
+    write_run(tmp_path, "CCVR", on=write_run(tmp_path))
+    for name in "ABC":
+        write_run(tmp_path, name, local_epochs=5)
+    write_run(tmp_path, setting="other", data_digest="other")
+    parts = (report(tmp_path) / "tables.md").read_text("utf-8").split("## ")
+    said = "Unequal local epochs: 1 for FedAvg and its heads; 5 for the rest."
+    titles = [part.partition("\n")[0] for part in parts if said in part]
+    assert titles == ["Overview: Local", "Overview: Unseen", "toy: against FedAvg"]
+
+
 def test_the_overview_copies_each_settings_cell(tmp_path):
     write_seeds(tmp_path, "FedAvg", [0.1, 0.3], setting="x", data_digest="x")
     write_seeds(tmp_path, "FedLC", [0.5, 0.5], setting="x", data_digest="x")
@@ -165,6 +182,14 @@ def test_the_overview_copies_each_settings_cell(tmp_path):
     out = report(tmp_path)
     assert [*cells(out, "FedAvg").values()][1:] == ["<ins>20.00 ± 14.14 (n=2)</ins>", "90.00 (n=1)"]
     assert cells(out, "FedLC")["y"] == "–"
+
+
+def test_the_overview_marks_a_name_or_only_the_cell_concerned(tmp_path):
+    for setting, scores in (("x", [0.1, 0.1]), ("y", [0.1])):
+        write_seeds(tmp_path, "A", scores, setting=setting, data_digest=setting, caveat="ours")
+        write_seeds(tmp_path, "B", [0.5, 0.5], setting=setting, data_digest=setting)
+    row = cells(report(tmp_path), "A†")
+    assert [row[name].partition("</ins>")[2] for name in "xy"] == ["", r"\*"]
 
 
 def test_names_stay_text(tmp_path, capsys):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.report_folders import UNSEEN, report, write_seeds
+from tests.report_folders import UNSEEN, report, write_run, write_seeds
 
 pytestmark = pytest.mark.slow
 NAME = r"[<img src=x onerror=document.title=1>]*_$x^$&%#{~}\input|--é中μ"
@@ -67,6 +67,8 @@ def test_the_page_stands_alone_and_sorts(runs, tmp_path, browser):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on the PATH")
 @pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
 def test_the_latex_compiles(runs, packages):
+    for index in range(30):  # More tables than LaTeX lets wait for a page.
+        write_run(runs, setting=f"ç{index}", data_digest=str(index))
     out = report(runs)
     (out / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{{packages}}}"

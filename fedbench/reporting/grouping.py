@@ -224,7 +224,13 @@ def _partitions_by_seed(runs: list[Run]) -> dict[Run, str]:
         return str(run.config.get("data_partition")).endswith(f" seed {run.seed}")
 
     federations = split(runs, lambda run: str(run.config.get("data_digest")))
-    seeded = [group for group in federations if all(map(follows_seed, group))]
+    # Equal data can go by several names, each with seeds of its own.
+    seeded = [
+        named
+        for group in federations
+        if all(map(follows_seed, group))
+        for named in split(group, recipe)
+    ]
     return {
         run: recipe(family[0][0])
         for family in split(seeded, lambda group: recipe(group[0]))
@@ -280,7 +286,7 @@ def _order(row: Row) -> tuple[Any, ...]:
 
 
 def _natural(text: str) -> list[Any]:
-    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", text.casefold())
+    parts = re.split(r"((?:(?<==)-)?[0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", text.casefold())
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 

@@ -22,8 +22,10 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": "$<$", ">": "$>$", "|": "$|$", '"': r"\texttt{\char34}", "–": "--"},
     **{"±": r"$\pm$", "≥": r"$\geq$", "×": r"$\times$", "Δ": r"$\Delta$", "µ": r"$\mu$"},
-    **{"†": r"\dag{}", "‡": r"\ddag{}", "§": r"\S{}", "¶": r"\P{}"},
+    # In text mode these can come from bitmap fonts, which publishers refuse.
+    **{"†": r"$\dagger$", "‡": r"$\ddagger$", "§": r"$\mathsection$", "¶": r"$\mathparagraph$"},
 }
+_MOST_FLOATS = 18
 _ASCII = str.maketrans({"±": "+/-", "–": "-", "≥": ">=", "Δ": "d", "†": "+", "‡": "++"})
 
 
@@ -120,6 +122,7 @@ def latex(sheets: list[Sheet]) -> str:
         text = _latex(cell.text)
         if not math.isnan(cell.value):
             text = re.sub(r"(?<!e)-(?=\d)", "$-$", text)
+            text = re.sub(r" (\$\\pm\$) ([\d.]+)", r"{\\scriptsize\1\2}", text)
         text = (text, rf"\textbf{{{text}}}", rf"\underline{{{text}}}")[cell.rank]
         return text + rf"\textsuperscript{{{_latex(cell.marks)}}}" * bool(cell.marks)
 
@@ -127,12 +130,14 @@ def latex(sheets: list[Sheet]) -> str:
         r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.",
         r"\providecommand{\resizebox}[3]{#3}",
     ]
-    for sheet in sheets:
+    for number, sheet in enumerate(sheets):
+        # LaTeX stops with an error when too many floats wait for a page.
+        lines += ["", r"\clearpage"] * (number > 0 and number % _MOST_FLOATS == 0)
         lines += [
             "",
             r"\begin{table*}[tp]",
             rf"\caption{{{_latex(sheet.title)}. {_latex(sheet.caption)}}}",
-            r"\centering\footnotesize\setlength{\tabcolsep}{4pt}\smallskip",
+            r"\centering\footnotesize\setlength{\tabcolsep}{3pt}\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(sheet.header) - 1)}}}",
             r"\toprule",
@@ -159,6 +164,7 @@ def _latex_character(character: str) -> str:
     if character in _LATEX or character.isascii():
         return _LATEX.get(character, character)
     accents = {"\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308": '"'}
+    accents |= {"\u030a": "r", "\u030c": "v", "\u0327": "c"}
     parts = unicodedata.normalize("NFD", character)
     if parts[0].isascii() and parts[1:] in accents:
         return f"\\{accents[parts[1:]]}{{{parts[0]}}}"

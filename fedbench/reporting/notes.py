@@ -73,6 +73,29 @@ def cautions(table: Table) -> list[str]:
     return found
 
 
+def unequal_effort(table: Table) -> list[str]:
+    """Say who trained for how long, where the columns of `EFFORT` are not at hand."""
+    found = []
+    for name, words, _ in EFFORT:
+        values = {row: row.trained_with(name) for row in table.rows if row.runs}
+        shown = {row: show(value) for row, value in values.items() if value is not None}
+        groups = split(shown, shown.get)
+        if len(groups) > 1:
+            *fewer, most = sorted(groups, key=len)
+            parts = [f"{shown[own[0]]} for {_backbones(own)}" for own in fewer]
+            rest = f"{shown[most[0]]} for " + (
+                _backbones(most) if len(shown) < len(values) else "the rest"
+            )
+            found.append(f"Unequal {words}: {'; '.join([*parts, rest])}.")
+    return found
+
+
+def over_seeds(rows: Iterable[Row], *, recorded: bool) -> str:
+    """Say "3 seeds", or "2 to 3 seeds". If `recorded`, count only runs with curves and counts."""
+    counts = sorted({sum(bool(run.record or not recorded) for run in row.runs) for row in rows})
+    return f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "seed")
+
+
 def inequalities(table: Table) -> list[str]:
     """Return the ways in which the rows of a table were not treated alike."""
     found = [
@@ -114,6 +137,17 @@ def unequal_options(table: Table) -> list[str]:
 def counted(number: object, noun: str) -> str:
     """Write a number with its noun."""
     return f"{number} {noun}" + "s" * (str(number) != "1")
+
+
+def _backbones(rows: list[Row]) -> str:
+    """List rows, with the heads on one of them in a word."""
+    own = {row.label for row in rows if not row.first.backbone_source}
+    carrying = own & {row.first.backbone_source for row in rows}
+    return listing(
+        row.label + " and its heads" * (row.label in carrying)
+        for row in rows
+        if row.first.backbone_source not in carrying
+    )
 
 
 def _seeds(seeds: list[int]) -> str:

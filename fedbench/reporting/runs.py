@@ -1,13 +1,14 @@
 """Find and read run folders, ours and the reference benchmark's."""
 
+import hashlib
 import math
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -115,21 +116,30 @@ def read_runs(root: Path) -> tuple[list[Run], list[Problem]]:
     """Return the runs under `root`, finished or not, and all that is amiss among them."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder")
-    runs, problems = list[Run](), list[Problem]()
-    for path in _run_folders(root, problems):
+    runs, problems, studies = list[Run](), list[Problem](), list[Path]()
+    for path in _run_folders(root, problems, studies):
         run, problem = _read(path, path.relative_to(root).as_posix())
         runs += [run] if run else []
         problems += [problem] if problem else []
-    known = {run.path.resolve(): run for run in runs}
+    known, digest = {run.path.resolve(): run for run in runs}, cache(_sha256)
     for run in runs:
-        run.backbone = _backbone(run, known) if run.backbone_source else None
+        run.backbone = _backbone(run, known, digest) if run.backbone_source else None
+    problems += [
+        Problem(run.folder, "its backbone's options are unknown", "that run is gone or was redone")
+        for run in runs
+        if run.metrics and run.backbone_source and not run.backbone
+    ]
     found = {run.folder for run in runs} | {problem.folder for problem in problems}
-    problems += [Problem(name, "missing") for name in _planned(root, problems) if name not in found]
+    planned = dict.fromkeys(name for path in studies for name in _planned(path, root, problems))
+    problems += [Problem(name, "missing") for name in planned if name not in found]
     return runs, sorted(problems, key=lambda problem: problem.folder)
 
 
-def _run_folders(root: Path, problems: list[Problem]) -> Iterator[Path]:
-    """Walk `root`, through links too, without entering a run or any folder twice."""
+def _run_folders(root: Path, problems: list[Problem], studies: list[Path]) -> Iterator[Path]:
+    """Walk `root`, through links too, without entering a run or any folder twice.
+
+    On the way, add to `studies` each study.json.
+    """
 
     def refuse(error: OSError) -> None:
         problems.append(Problem(os.path.relpath(error.filename, root), "unreadable", str(error)))
@@ -147,6 +157,7 @@ def _run_folders(root: Path, problems: list[Problem]) -> Iterator[Path]:
             yield path
         else:
             folders += below
+            studies += [path / "study.json"] * ("study.json" in files)
 
 
 def _is_run(path: Path, files: set[str]) -> bool:
@@ -208,16 +219,30 @@ def _metrics(path: Path, required: dict[str, str]) -> dict[str, float]:
     return metrics
 
 
-def _backbone(head: Run, known: dict[Path, Run]) -> Run | None:
+def _backbone(
+    head: Run, known: dict[Path, Run], digest: Callable[[Path], str | None]
+) -> Run | None:
     """Look where it lay relative to the head, as results get moved; then where it lay."""
-    was, here = _posix(head.config.get("backbone_ckpt")).parent, _posix(head.config.get("run_dir"))
+    checkpoint = _posix(head.config.get("backbone_ckpt"))
+    was, here = checkpoint.parent, _posix(head.config.get("run_dir"))
     relative = posixpath.relpath(f"/{was}", f"/{here}")
     for place in (head.path / relative, Path(was)):
         with suppress(OSError, ValueError):
             run = known.get(place.resolve()) or _read(place, str(place))[0]
             if run and not run.backbone_source and _is_backbone_of(head, run):
-                return run
+                # The backbone may have been trained anew since, with other options. Its
+                # checkpoint tells, unless that was deleted for its size.
+                found = digest(run.path / checkpoint.name)
+                if run.metrics and found in (None, head.config.get("backbone_sha256", found)):
+                    return run
     return None
+
+
+def _sha256(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_backbone_of(head: Run, run: Run) -> bool:
@@ -228,10 +253,9 @@ def _is_backbone_of(head: Run, run: Run) -> bool:
     )
 
 
-def _planned(root: Path, problems: list[Problem]) -> list[str]:
-    """Return the run folders that a sweep meant to write."""
-    if not (path := root / "study.json").exists():
-        return []
+def _planned(path: Path, root: Path, problems: list[Problem]) -> list[str]:
+    """Return the run folders that a sweep meant to write, from its study.json."""
+    file = PurePosixPath(path.relative_to(root).as_posix())
     try:
         study = _json(path)
         if study.get("format_version") != FORMAT_VERSION:
@@ -239,9 +263,9 @@ def _planned(root: Path, problems: list[Problem]) -> list[str]:
         if not isinstance(study.get("runs"), list):
             raise ValueError("it lists no runs")
     except ValueError as error:
-        problems.append(Problem(path.name, "ignored, so missing runs may go unnoticed", str(error)))
+        problems.append(Problem(str(file), "ignored, so missing runs may go unnoticed", str(error)))
         return []
-    return list(dict.fromkeys(str(_posix(name)) for name in study["runs"]))
+    return [str(file.parent / _posix(name)) for name in study["runs"]]
 
 
 def _json(path: Path) -> dict[str, Any]:

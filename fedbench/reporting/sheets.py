@@ -95,6 +95,7 @@ def comparisons(analysis: Analysis) -> Sheet | None:
         f"{notes.counted(tests, 'test')}; bold is p < 0.05."
     )
     said = notes.cautions(analysis.table) + notes.footnotes(analysis.table.rows)
+    said += notes.unequal_effort(analysis.table)
     if tests < len(found):
         said.append(f"{UNDEFINED}: a test needs two or more pairs whose differences vary.")
     said.append(_limits(max(paired), pooled=analysis.table.pooled))
@@ -110,7 +111,10 @@ def training(analysis: Analysis) -> Sheet | None:
     level = f"{100 * analysis.target:g}%"
     columns = {
         "Method": [_name(row) for row in rows],
-        f"Rounds to {level}": [_rounds(analysis.rounds_to_target(row)) for row in rows],
+        "Seeds": [Cell(str(len(row.runs)), len(row.runs)) for row in rows],
+        f"Rounds to {level}": [
+            _rounds(analysis.rounds_to_target(row), len(row.runs)) for row in rows
+        ],
     }
     for name in notes.unequal_options(table):
         columns[printable(name)] = [_option(row.options.get(name)) for row in rows]
@@ -129,30 +133,40 @@ def overviews(analyses: Sequence[Analysis]) -> list[Sheet]:
 
 
 def _overview(key: str, tables: list[Table]) -> Sheet:
-    counts = {len(row.runs) for table in tables for row in table.rows}
-    cells = {}
+    counts = {len(row.runs) for table in tables for row in table.rows if row.runs}
+    cells, every = {}, [row for table in tables for row in table.rows]
+    # A mark that a row has in every setting goes on its name, the others on its cells.
+    always = {
+        same[0].label: "".join(m for m in notes.MARKS if all(m in notes.marks(r) for r in same))
+        for same in split(every, lambda row: row.label)
+    }
     for table in tables:
         for row, cell in zip(table.rows, _scores(table, key), strict=True):
             needs_count = len(counts) > 1 and row.values(key) and "(n=" not in cell.text
             text = cell.text + (f" (n={len(row.runs)})" if needs_count else "")
-            cells[table.title, row.label] = replace(cell, text=text, marks=notes.marks(row))
+            own = "".join(mark for mark in notes.marks(row) if mark not in always[row.label])
+            cells[table.title, row.label] = replace(cell, text=text, marks=own)
     titles, labels = (list(dict.fromkeys(pair[i] for pair in cells)) for i in (0, 1))
     grid = [[cells.get((title, label), Cell(ABSENT)) for label in labels] for title in titles]
     if len(titles) > len(labels):
-        header, names = ["Setting", *labels], titles
+        header = ["Setting", *(label + always[label] for label in labels)]
+        names = [Cell(title) for title in titles]
     else:
-        header, names, grid = ["Method", *titles], labels, [[*c] for c in zip(*grid, strict=True)]
+        header, grid = ["Method", *titles], [[*c] for c in zip(*grid, strict=True)]
+        names = [Cell(label, marks=always[label]) for label in labels]
     over = notes.counted(min(counts), "seed") if len(counts) == 1 else "n seeds"
     caption = (
         f"In %, {SPREAD.replace('the seeds', over)}. A method's options may differ between "
-        "settings, and local epochs between methods: see each setting's table. In each setting, "
-        + _RANKS[0].lower()
-        + _RANKS[1:]
+        "settings. In each setting, " + _RANKS[0].lower() + _RANKS[1:]
     )
-    said = notes.footnotes(row for table in tables for row in table.rows)
-    warned = [(text, table.title) for table in tables for text in notes.cautions(table)]
-    said += [f"{listing(t for _, t in s)}: {s[0][0]}" for s in split(warned, lambda case: case[0])]
-    lines = [[Cell(name), *line] for name, line in zip(names, grid, strict=True)]
+    said = notes.footnotes(every)
+    warned = [
+        (text, t.title) for t in tables for text in notes.cautions(t) + notes.unequal_effort(t)
+    ]
+    for same in split(warned, lambda case: case[0]):
+        where = f"{listing(title for _, title in same)}: " * (len(same) < len(tables))
+        said.append(where + same[0][0])
+    lines = [[name, *line] for name, line in zip(names, grid, strict=True)]
     return Sheet(f"Overview: {SCORES[key]}", caption, header, lines, said)
 
 
@@ -210,14 +224,14 @@ def _spread(summary: Summary, decimals: int) -> str:
     return f"{summary.mean:.{decimals}f}" + f" ± {summary.sd:.{decimals}f}" * (summary.n > 1)
 
 
-def _rounds(found: list[int | None]) -> Cell:
+def _rounds(found: list[int | None], seeds: int) -> Cell:
     """A mean over only the seeds that got there would flatter the method."""
     summary = Summary.of(rounds for rounds in found if rounds is not None)
     if not found:
         return Cell(ABSENT)
     if summary.n < len(found):
         return Cell(f"{summary.n} of {len(found)} seeds" if summary.n else "not reached")
-    return Cell(_spread(summary, 1), summary.mean)
+    return Cell(_spread(summary, 1) + f" (n={summary.n})" * (summary.n < seeds), summary.mean)
 
 
 def _differences(comparison: Comparison, pairs: int) -> list[Cell]:

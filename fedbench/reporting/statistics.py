@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtr, stdtrit  # scipy.stats takes a second to import.
 
 #: Differences of accuracies that are closer than this are equal, but for rounding.
 _ROUNDING = 1e-12
@@ -44,9 +44,10 @@ class Difference:
         summary = Summary.of(gaps)
         if not summary.sd > _ROUNDING:
             return cls(summary.mean, summary.n)
-        test = stats.ttest_1samp(gaps, 0)
-        low, high = test.confidence_interval(0.95)
-        return cls(summary.mean, summary.n, float(low), float(high), float(test.pvalue))
+        mean, error, freedom = summary.mean, summary.sd / math.sqrt(summary.n), summary.n - 1
+        margin = float(stdtrit(freedom, 0.975)) * error
+        p = 2 * float(stdtr(freedom, -abs(mean) / error))
+        return cls(mean, summary.n, mean - margin, mean + margin, p)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -1,5 +1,6 @@
 """The figures. One that has nothing to show is left out."""
 
+import gc
 from collections.abc import Iterator, Sequence
 
 from fedbench.reporting.analysis import Analysis
@@ -25,10 +26,19 @@ def drawings(analysis: Analysis) -> Iterator[Drawing]:
 def of_table(analysis: Analysis) -> list[Picture]:
     """Draw and save the figures of one table."""
     with house_style():
-        return [save(drawing) for drawing in drawings(analysis)]
+        return _saved(drawings(analysis))
 
 
 def across_tables(analyses: Sequence[Analysis]) -> list[Picture]:
     """Draw and save the figures that join several tables."""
     with house_style():
-        return [save(drawing) for drawing in curves.stragglers(analyses)]
+        return _saved(curves.stragglers(analyses))
+
+
+def _saved(drawn: Iterator[Drawing]) -> list[Picture]:
+    # Figures make so many objects that the collector would visit every module again and again.
+    gc.freeze()
+    try:
+        return [save(drawing) for drawing in drawn]
+    finally:
+        gc.unfreeze()

@@ -25,9 +25,11 @@ from fedbench.reporting.figures.style import (
     tag,
 )
 from fedbench.reporting.grouping import Row, Table
+from fedbench.reporting.notes import over_seeds
 from fedbench.reporting.statistics import Summary
 
-_MOST_MAPS, _MOST_BOXES = 6, 100
+#: Maps that take the whole width are fewer, so that the figure fits on a page.
+_MOST_MAPS, _MOST_WIDE_MAPS, _MOST_BOXES = 6, 4, 100
 #: Beyond so many cells along a side, a mark would be smaller than a pixel.
 _LONGEST_SIDE = 400
 _NO_SAMPLES = "#bbbbbb"
@@ -56,11 +58,13 @@ def spread(analysis: Analysis) -> Drawing | None:
     grid[0].set_yticks(range(len(rows)), [tag(row, table.rows) for row in rows])
     grid[0].tick_params(axis="y", length=0)
     grid[0].grid(False, axis="y")
+    seeds = over_seeds(rows, recorded=True)
     caption = (
-        f"{heading(table)} Over all clients of all seeds: a line spans the lowest to the highest, "
-        "a box the middle half, and a dot is the median. Clients without such samples are left out."
+        f"{heading(table)} Over all clients of {seeds}: a line spans the lowest to the "
+        "highest, a box the middle half, and a dot is the median. Clients without "
+        "such samples are left out."
     )
-    return lay_out(figure, "clients", "The spread over clients", caption, rows)
+    return lay_out(figure, "clients", "The spread over clients", caption, rows, table)
 
 
 def _boxes(axes: Axes, values: list[Ratios]) -> None:
@@ -77,40 +81,48 @@ def class_maps(analysis: Analysis) -> Drawing | None:
     table = analysis.table
     if not (every := _with_counts(table)):
         return None
-    rows = _chosen(analysis, every)
-    clients, classes = _counts(rows[0])[0].train.shape
+    clients, classes = _counts(every[0])[0].train.shape
     if max(clients, classes) > _LONGEST_SIDE:
         return None
     # The longer side runs across the page.
     long, short = max(clients, classes), min(clients, classes)
-    across = min(len(rows), 3 if long <= 12 else 2 if long <= 40 else 1)
+    across = min(len(every), 3 if long <= 12 else 2 if long <= 40 else 1)
+    rows = _chosen(analysis, every)[: _MOST_MAPS if across > 1 else _MOST_WIDE_MAPS]
+    rows.sort(key=every.index)
     down = math.ceil(len(rows) / across)
     cell = min((WIDTH - 1.2) / across / long, 0.3)
     tall = min(max(cell, 0.055), 2.2 / short)
     width = min(WIDTH, max(4.5, across * (cell * long + 0.4) + 1))
-    figure = canvas(down * (short * tall + 0.4) + 0.5, width)
+    figure = canvas(down * (short * tall + 0.28) + 0.7, width)
     names = ("Client", "Class") if clients > classes else ("Class", "Client")
     for index, row in enumerate(rows):
         axes = figure.add_subplot(down, across, index + 1)
         _map(axes, row, table, 72 * min(cell, tall))
         axes.set_title(tag(row, table.rows, 30 if across == 3 else 45))
-        axes.set_xlabel(names[0] * (index + across >= len(rows)))
-        axes.set_ylabel(names[1] * (index % across == 0))
+        # All maps have the same cells, so only the outer ones are numbered.
+        is_outer = index + across >= len(rows), index % across == 0
+        for axis, name, shown in zip((axes.xaxis, axes.yaxis), names, is_outer, strict=True):
+            axis.set_label_text(name) if shown else axis.set_ticks([])
     scale = figure.axes[0].images[0]
-    figure.colorbar(scale, ax=figure.axes, label="Accuracy (%)", aspect=40, pad=0.02, fraction=0.03)
+    slim = 7 * down * short * tall
+    figure.colorbar(
+        scale, ax=figure.axes, label="Accuracy (%)", aspect=slim, pad=0.02, fraction=0.03
+    )
     keys: list[Line2D | Patch] = [
         Line2D([], [], label=f"{kind} class", **_mark(kind, 9)) for kind in ("Unseen", "Rare")
     ]
     if any((counts.global_total == 0).any() for row in rows for counts in _counts(row)):
         keys.append(Patch(color=_NO_SAMPLES, label="No test samples"))
     figure.legend(handles=keys, loc="outside upper center", ncols=3, handlelength=1)
-    over = "of each row's first seed" if table.pooled else "as the mean over the seeds"
+    seeds = over_seeds(rows, recorded=True)
+    over = "of each row's first seed" if table.pooled else f"averaged over {seeds}"
     caption = (
         f"{heading(table)} Each client's accuracy on each class of the global test set, {over}."
     )
     if len(rows) < len(every):
-        caption += f" Of {len(every)} rows: any baseline, the Pareto front, then the best others."
-    return lay_out(figure, "classes", "Clients × classes", caption, rows)
+        caption += f" Shown are {len(rows)} of {len(every)} rows: the baseline, the Pareto front "
+        caption += "and then the best others come first."
+    return lay_out(figure, "classes", "Clients × classes", caption, rows, table)
 
 
 def _map(axes: Axes, row: Row, table: Table, cell: float) -> None:
@@ -142,7 +154,7 @@ def _mark(kind: str, cell: float) -> dict[str, Any]:
     if kind == "Unseen":
         return {"ls": "", "marker": "x", "ms": 0.42 * side, "mew": 0.08 * side, "color": "black"}
     look = {"mfc": "#E69F00", "mec": "black", "mew": 0.05 * side}
-    return {"ls": "", "marker": "o", "ms": 0.6 * side, **look}
+    return {"ls": "", "marker": "o", "ms": min(0.65 * side, 5), **look}
 
 
 def _chosen(analysis: Analysis, rows: list[Row]) -> list[Row]:
@@ -152,8 +164,7 @@ def _chosen(analysis: Analysis, rows: list[Row]) -> list[Row]:
     front = leaders(analysis.table)
     ends_first = front[:1] + front[-1:] + front
     ranked = dict.fromkeys([analysis.baseline, *ends_first, *sorted(rows, key=merit)])
-    kept = [row for row in ranked if row in rows][:_MOST_MAPS]
-    return [row for row in rows if row in kept]
+    return [row for row in ranked if row and row in rows]
 
 
 def _with_counts(table: Table) -> list[Row]:

@@ -1,27 +1,32 @@
 """Curves over the rounds: of a table's methods, of its values of μ, and of the straggler grid."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 
 from fedbench.reporting.analysis import Analysis, crossing, seed_curves
 from fedbench.reporting.figures.style import (
     COLOURS,
     DASHES,
     GREY,
+    GRID,
+    SHAPES,
     WIDTH,
     Drawing,
     axis_title,
     canvas,
     heading,
     lay_out,
+    spread_note,
     tag,
 )
 from fedbench.reporting.grouping import Row, labels, split
@@ -32,7 +37,7 @@ from fedbench.reporting.records import SCORES
 _LOSS, _RATE = "train_loss", "client_drop_rate"
 #: More curves than there are colours get a panel each, and more panels than this are not drawn.
 _MOST_PANELS = 40
-_BANDS = "Lines are means over the seeds; bands are ± one sample standard deviation."
+_STEPS = [1, 2, 5, 10]
 Look = tuple[str, Any]
 
 
@@ -42,12 +47,12 @@ def learning(analysis: Analysis) -> Drawing | None:
     rows = [row for row in table.rows if any(seed_curves(row, key) for key in analysis.focus)]
     if not rows:
         return None
-    caption = f"{heading(table)} {_BANDS} {_target_note(analysis)}"
+    caption = f"{heading(table)} {_bands(rows)} {_target_note(analysis)}"
     if len(rows) > _MOST_PANELS:
         caption += f" These are the first {_MOST_PANELS} of {len(rows)} rows."
     rows = rows[:_MOST_PANELS]
     figure = _overlaid(analysis, rows) if len(rows) <= len(COLOURS) else _apart(analysis, rows)
-    return lay_out(figure, "curves", "Learning curves", caption, rows)
+    return lay_out(figure, "curves", "Learning curves", caption, rows, table)
 
 
 def _overlaid(analysis: Analysis, rows: list[Row]) -> Figure:
@@ -59,26 +64,39 @@ def _overlaid(analysis: Analysis, rows: list[Row]) -> Figure:
         target = None if index else analysis.target
         _panel(axes, [(row, key, look, target) for row, look in zip(rows, looks, strict=True)])
         axes.set(xlabel="Rounds", ylabel=axis_title(key))
-    _legend(figure, dict(zip((tag(row, analysis.table.rows) for row in rows), looks, strict=True)))
+    _legend(
+        figure,
+        dict(zip((tag(row, analysis.table.rows) for row in rows), looks, strict=True)),
+        dots=True,
+    )
     return figure
 
 
 def _apart(analysis: Analysis, rows: list[Row]) -> Figure:
     across = 4 if max(len(row.label) for row in rows) <= 22 else 3
     down = math.ceil(len(rows) / across)
-    figure = canvas(1.25 * down + 0.5)
+    figure = canvas(1.15 * down + 0.7)
     looks = {key: _look(index) for index, key in enumerate(analysis.focus)}
     targets = {analysis.focus[0]: analysis.target}
     for index, row in enumerate(rows):
         axes = figure.add_subplot(down, across, index + 1)
         _panel(axes, [(row, key, look, targets.get(key)) for key, look in looks.items()])
         axes.set_title(tag(row, analysis.table.rows, 32))
-        axes.set(ylim=(min(0, axes.get_ylim()[0]) * ("target_kappa" in looks), 100))
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[2.5, 5, 10]))
-        axes.set_xlabel("Rounds" * (index // across == down - 1))
-        axes.set_ylabel("Score (%)" * (index % across == 0))
-        axes.tick_params(labelleft=index % across == 0)
-    _legend(figure, {SCORES[key]: look for key, look in looks.items()})
+    # Only the outer panels are numbered, so all need the same limits.
+    last = max(axes.get_xlim()[1] for axes in figure.axes)
+    lowest = min(0, *(axes.get_ylim()[0] for axes in figure.axes)) * ("target_kappa" in looks)
+    xticks = [
+        t for t in MaxNLocator(4, integer=True, steps=_STEPS).tick_values(0, last) if t <= last
+    ]
+    yticks = [t for t in (-100, -50, 0, 50, 100) if t >= lowest]
+    for index, axes in enumerate(figure.axes):
+        is_low, is_left = index // across == down - 1, index % across == 0
+        axes.set(xlabel="Rounds" * is_low, xticks=xticks * is_low, xlim=(0, last))
+        axes.set(ylabel="Score (%)" * is_left, yticks=yticks * is_left, ylim=(lowest, 100))
+        # One collection is drawn in a fraction of the time of as many ticks.
+        lines = [[(x, lowest), (x, 100)] for x in xticks] + [[(0, y), (last, y)] for y in yticks]
+        axes.add_collection(LineCollection(lines, color=GRID, lw=0.5, zorder=0), autolim=False)
+    _legend(figure, {SCORES[key]: look for key, look in looks.items()}, dots=False)
     return figure
 
 
@@ -101,9 +119,9 @@ def mu_sweeps(analysis: Analysis) -> Iterator[Drawing]:
             right.set(ylabel=axis_title(_LOSS), title=tag(row, table.rows, 52))
         for axes in grid[-1]:
             axes.set_xlabel("Rounds")
-        caption = f"{heading(table)} {_BANDS} {_target_note(analysis)}"
+        caption = f"{heading(table)} {_bands(rows)} {_target_note(analysis)}"
         name = "mu" + f"{number}" * (number > 1)
-        yield lay_out(figure, name, f"{rows[0].first.name} for each μ", caption, rows)
+        yield lay_out(figure, name, f"{rows[0].first.name} for each μ", caption, rows, table)
 
 
 def stragglers(analyses: Sequence[Analysis]) -> Iterator[Drawing]:
@@ -144,10 +162,11 @@ def _straggler_grid(columns: list[list[Analysis]], key: str, name: str) -> Drawi
             axes.set(title=f"{data}: {100 * float(rate):g}% stragglers", ylabel=axis_title(key))
         panels[-1].set_xlabel("Rounds")
     shown = [replace(row, label=label) for label, row in {v: k for k, v in names.items()}.items()]
-    _legend(figure, {tag(row, [row], 200): looks[row.label] for row in shown})
+    _legend(figure, {tag(row, [row], 200): looks[row.label] for row in shown}, dots=key != _LOSS)
     said = dict.fromkeys(text for column in columns for a in column for text in cautions(a.table))
-    caption = " ".join([*said, _BANDS, *[_target_note(columns[0][0])] * (key != _LOSS)])
-    return lay_out(figure, name, f"Stragglers: {axis_title(key)}", caption, names)
+    caption = " ".join([*said, _bands(names), *[_target_note(columns[0][0])] * (key != _LOSS)])
+    tables = (analysis.table for column in columns for analysis in column)
+    return lay_out(figure, name, f"Stragglers: {axis_title(key)}", caption, names, *tables)
 
 
 def _straggler_looks(names: dict[Row, str]) -> dict[str, Look]:
@@ -177,33 +196,48 @@ def _panel(axes: Axes, series: list[tuple[Row, str, Look, float | None]]) -> Non
             axes.fill_between(rounds, low, high, color=colour, alpha=0.18, linewidth=0)
         if target is not None and (first := crossing(rounds, mean, target)) is not None:
             height = scale * mean[np.searchsorted(rounds, first)]
-            axes.plot(first, height, "o", color=colour, mec="white", mew=0.5, ms=4.5, zorder=4)
+            axes.plot(first, height, color=colour, zorder=4, **_dot(colour))
             reached.append((first, height, colour))
     for target in {target for *_, target in series if target is not None}:
         axes.axhline(100 * target, color=GREY, linewidth=0.6, zorder=1.8)
-    _number(axes, reached)
+    _number(axes, reached, alone=len({row for row, *_ in series}) == 1)
     axes.set_xlim(left=0, auto=None)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=_STEPS))
 
 
-def _number(axes: Axes, reached: list[tuple[int, float, str]]) -> None:
+def _number(axes: Axes, reached: list[tuple[int, float, str]], *, alone: bool) -> None:
     """Write each crossing's round under its dot, each a line lower than the one before."""
     lowest = min((height for _, height, _ in reached), default=0)
     for line, (first, _, colour) in enumerate(sorted(reached, reverse=True)):
+        # A lone curve comes from below, so the room above and left of its dot is free.
+        is_above = alone and first > 0.12 * axes.dataLim.x1
         axes.annotate(
             str(first),
             (first, lowest),
-            (2, -9 - 8 * line),
+            (-1, 4) if is_above else (4, -11 - 8.5 * line),
+            ha="right" if is_above else "left",
             textcoords="offset points",
             size=7.5,
             color=colour,
             bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.75, "pad": 0.5},
             in_layout=False,
         )
+        if not alone:  # Not by its colour only.
+            shift = ScaledTranslation(0, (-8.5 - 8.5 * line) / 72, axes.figure.dpi_scale_trans)
+            dot = Line2D([first], [lowest], color=colour, zorder=4, in_layout=False, **_dot(colour))
+            dot.set_transform(axes.transData + shift)
+            axes.add_artist(dot)
 
 
-def _legend(figure: Figure, looks: dict[str, Look]) -> None:
-    handles = [Line2D([], [], color=colour, linestyle=dash) for colour, dash in looks.values()]
+def _dot(colour: str) -> dict[str, Any]:
+    return {"marker": SHAPES[COLOURS.index(colour)], "mec": "white", "mew": 0.5, "ms": 5}
+
+
+def _legend(figure: Figure, looks: dict[str, Look], *, dots: bool) -> None:
+    handles = [
+        Line2D([], [], color=colour, linestyle=dash, **(_dot(colour) if dots else {}))
+        for colour, dash in looks.values()
+    ]
     across = max(1, min(5, int(figure.get_figwidth() * 16 / (max(map(len, looks)) + 9))))
     figure.set_figheight(figure.get_figheight() + 0.15 * ((len(looks) - 1) // across))
     # Older releases leave out a label that starts with an underscore.
@@ -215,9 +249,13 @@ def _look(index: int) -> Look:
     return COLOURS[index % len(COLOURS)], DASHES[(index + index // len(COLOURS)) % len(DASHES)]
 
 
+def _bands(rows: Iterable[Row]) -> str:
+    return spread_note("Lines", "bands", rows, recorded=True)
+
+
 def _target_note(analysis: Analysis) -> str:
     return (
-        f"A dot and its number give the first evaluation at which the mean of "
+        f"A marker and its number give the first evaluation at which the mean of "
         f"{SCORES[analysis.focus[0]]} reaches {100 * analysis.target:g}%."
     )
 

@@ -111,5 +111,9 @@ def _leaders(dots: Ratios, boxes: Ratios) -> Ratios:
 
 def _overlaps(boxes: Ratios, others: Ratios) -> Ratios:
     """Count for each box the others that it overlaps."""
-    a, b = boxes.T[:, :, None], others.T[:, None]
-    return np.asarray(((a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])).sum(1))
+    # Single precision, in contiguous columns, is several times as fast.
+    ours, theirs = (np.ascontiguousarray(side.T, np.float32) for side in (boxes, others))
+    a, b = ours[:, None], theirs[:, :, None]
+    return np.asarray(
+        ((a[0] < b[2]) & (b[0] < a[2]) & (a[1] < b[3]) & (b[1] < a[3])).sum(0, np.int16), np.float64
+    )

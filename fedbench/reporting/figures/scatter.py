@@ -19,6 +19,7 @@ from fedbench.reporting.figures.style import (
     canvas,
     heading,
     lay_out,
+    spread_note,
     tag,
 )
 from fedbench.reporting.grouping import Row, Table
@@ -28,13 +29,13 @@ from fedbench.reporting.statistics import Summary, pareto_front
 _TRADE_OFF = ("local_test_acc", "client_unseen_class_acc")
 #: With more points than this, only those on the front are named.
 _MOST_LABELS = 40
-_BARS = "Points are means over the seeds; bars are ± one sample standard deviation."
 
 
 def trade_off(analysis: Analysis) -> Drawing | None:
     """Draw Local against Unseen."""
     table = analysis.table
-    if not (rows := _having(table, _TRADE_OFF)):
+    # A target client is judged by other metrics.
+    if _TRADE_OFF[1] not in table.metrics or not (rows := _having(table, _TRADE_OFF)):
         return None
     points, errors = _means(rows, _TRADE_OFF)
     front = pareto_front([(x, y) for x, y in points])
@@ -43,8 +44,9 @@ def trade_off(analysis: Analysis) -> Drawing | None:
     _plot(axes, rows, points, errors, front, "steps-pre")
     axes.set(xlabel=axis_title(_TRADE_OFF[0]), ylabel=axis_title(_TRADE_OFF[1]))
     _legend(figure)
-    caption = f"{heading(table)} {_BARS} On the front, no other mean is better in both."
-    drawing = lay_out(figure, "pareto", "Local against Unseen", caption, rows)
+    caption = f"{heading(table)} {spread_note('Points', 'bars', rows)} "
+    caption += "On the front, no other point is as good in both and better in one."
+    drawing = lay_out(figure, "pareto", "Local against Unseen", caption, rows, table)
     _label(axes, table, rows, points, front)
     return drawing
 
@@ -74,12 +76,12 @@ def traffic(analysis: Analysis) -> Drawing | None:
         axes.set(xlabel="Traffic (logarithmic)", ylabel=axis_title(key))
         drawn.append((axes, table, rows, points, front))
     _legend(figure)
-    caption = f"{heading(table)} {_BARS} Traffic is total_comm_bytes"
+    caption = f"{heading(table)} {spread_note('Points', 'bars', sent)} Traffic is total_comm_bytes"
     heads = any(row.first.backbone_source for row in sent)
     caption += "; that of a head includes the training of its backbone." if heads else "."
     if left_out := sum(bool(row.runs) and row not in sent for row in table.rows):
         caption += f" Rows left out, as they have no traffic or it is unknown: {left_out}."
-    drawing = lay_out(figure, "traffic", "Accuracy against bytes", caption, sent)
+    drawing = lay_out(figure, "traffic", "Accuracy against bytes", caption, sent, table)
     for panel in drawn:
         _label(*panel)
     return drawing
@@ -136,7 +138,8 @@ def _plot(
 def _byte_axis(axes: Axes, least: float, most: float) -> None:
     margin = max((most / least) ** 0.25, 1.5)
     axes.set_xscale("log")
-    axes.set_xlim(least / margin, most * margin)
+    # Most methods exchange whole models, so their names crowd at the right.
+    axes.set_xlim(least / margin, most * margin**1.6)
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if most / least > 200 else (1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda count, _: size(count)))
     axes.xaxis.set_minor_locator(NullLocator())

@@ -23,7 +23,8 @@ DASHES: tuple[Any, ...] = (
     *("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2))),
     *((0, (8, 2)), (0, (2, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (1, 2.5))),
 )
-BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "#666666"
+SHAPES = "os^DvPX*"
+BLUE, ORANGE, GREY, GRID = COLOURS[0], COLOURS[1], "#666666", "#e8e8e8"
 #: Inches: the text width of a two-column paper.
 WIDTH = 7.0
 _LONGEST_NAME = 40
@@ -41,7 +42,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "axes.titley": 1.0,
     "axes.titlepad": 4,
-    "grid.color": "#e8e8e8",
+    "grid.color": GRID,
     "grid.linewidth": 0.5,
     "xtick.major.size": 2.5,
     "ytick.major.size": 2.5,
@@ -49,7 +50,7 @@ _STYLE = {
     "ytick.major.width": 0.6,
     "lines.linewidth": 1.2,
     "legend.frameon": False,
-    "legend.handlelength": 3,
+    "legend.handlelength": 4,
     "pdf.fonttype": 42,  # Publishers refuse Type 3.
     "text.parse_math": False,
 }
@@ -92,12 +93,15 @@ def canvas(height: float, width: float = WIDTH) -> Figure:
     return figure
 
 
-def lay_out(figure: Figure, name: str, title: str, caption: str, rows: Iterable[Row]) -> Drawing:
+def lay_out(
+    figure: Figure, name: str, title: str, caption: str, rows: Iterable[Row], *tables: Table
+) -> Drawing:
     """Put the caption under the figure, so that it travels with it, and fix every position."""
     said = notes.footnotes(rows, unnamed=notes.MARKS)
+    said += dict.fromkeys(text for table in tables for text in notes.unequal_effort(table))
     width, height = figure.get_size_inches()
-    lines = [part for text in (caption, *said) for part in textwrap.wrap(text, int(width * 21))]
-    figure.set_size_inches(width, height + 0.125 * len(lines))
+    lines = [part for text in (caption, *said) for part in textwrap.wrap(text, int(width * 22))]
+    figure.set_size_inches(width, height + 0.135 * len(lines))
     figure.supxlabel("\n".join(lines), x=0.008, ha="left", fontsize=7.3, color="#333333")
     engine = figure.get_layout_engine()
     assert engine
@@ -117,6 +121,13 @@ def save(drawing: Drawing) -> Picture:
 def heading(table: Table) -> str:
     """Begin a caption with the table's title, and what changes the meaning of its numbers."""
     return " ".join([f"{table.title}.", *notes.cautions(table)])
+
+
+def spread_note(means: str, marks: str, rows: Iterable[Row], *, recorded: bool = False) -> str:
+    """Say what is drawn of the seeds, and of how many."""
+    if (seeds := notes.over_seeds(rows, recorded=recorded)) == "1 seed":
+        return f"{means} are of one seed."
+    return f"{means} are means over {seeds}; {marks} are ± one sample standard deviation."
 
 
 def tag(row: Row, rows: Sequence[Row], longest: int = _LONGEST_NAME) -> str:
