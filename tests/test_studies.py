@@ -247,6 +247,7 @@ def test_a_grid_names_its_runs_by_value_and_only_for_methods_that_read_it(tmp_pa
     assert [*written(tmp_path, text, "--mu", "0.0", "--methods", "FedProx")] == [*runs][:1]
     heard = []
     written(tmp_path, text, "--methods", "FedAvg", warn=heard.append)
+    planned("demo", "--methods", "FedAvg", warn=heard.append)
     assert heard == ["none of these methods reads mu"]
 
 

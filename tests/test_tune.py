@@ -163,6 +163,9 @@ def test_a_head_is_tuned_on_the_backbone_that_the_preset_gives_it(tune, data, tm
     ]
     assert round(100 * score, 2) == max(float(score[:-1]) for score, _ in trials["GHLDA"])
     assert not [*tune.file.parent.rglob("*.pt")]
+    # With one trial the backbone's choice is another, so the head's scores are of no use.
+    again = tune("GHLDA,FedAvg", "--trials", 1, "--backbone", "FedAvg", "--metric", "Global")
+    assert [*again] == ["GHLDA"]
 
 
 def test_both_ends_of_every_declared_range_are_valid():

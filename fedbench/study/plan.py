@@ -83,7 +83,8 @@ def plan(study: Study, warn: Callable[[str], None]) -> list[Run]:
                 for run in planner.runs(proper(label), data, seed):
                     for needed in filter(None, (run.backbone, run)):
                         _place(needed, runs)
-    if unread := sorted(planner.given - planner.read):
+    # A study's `backbone` is no slip when --methods leaves out its heads.
+    if unread := sorted(planner.given - planner.read - {"backbone"}):
         warn(f"none of these methods reads {listing(unread)}")
     return list(runs.values())
 
