@@ -32,9 +32,7 @@ def descend(
             losses = []
             for index in on_device(batches, rows.device):
                 value = loss(*rows[index])
-                value.backward(inputs=trained)  # type: ignore[no-untyped-call]
-                optimizer.step()
-                optimizer.zero_grad()
+                optimizer.minimise(value, trained)
                 after_step()
                 losses.append(value.detach())
             steps += len(losses)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from fedbench.messages import Arrays
+from fedbench.models.fast.chain import Backward, postponed
 from fedbench.training.tensors import to_array, view
 
 #: Below this many weights, a call of its own costs a kernel more than the cache saves.
@@ -31,6 +32,12 @@ class Optimizer(ABC):
     def step(self) -> None:
         """Update every parameter that has a gradient."""
         self._apply([p for p in self.parameters if p.grad is not None])
+
+    def minimise(self, loss: Tensor, trained: list[Tensor]) -> None:
+        """Take one step on `loss`, in those of the parameters that are `trained`."""
+        loss.backward(inputs=trained)  # type: ignore[no-untyped-call]
+        self.step()
+        self.zero_grad()
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
@@ -57,7 +64,7 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
-    """Gives the same bits as `torch.optim.SGD`, without dampening or Nesterov's momentum."""
+    """`torch.optim.SGD` without dampening or Nesterov's momentum; to the bit, but for chains."""
 
     def __init__(
         self, parameters: Iterable[Tensor], rate: float, momentum: float = 0, decay: float = 0
@@ -66,14 +73,42 @@ class SGD(Optimizer):
         self.momentum, self.decay = momentum, decay
         #: The momentum of each parameter, from its first step on.
         self.buffers: dict[Tensor, Tensor] = {}
+        self._postponed: list[Backward] = []
+
+    def minimise(self, loss: Tensor, trained: list[Tensor]) -> None:
+        """Let a chain take its own step, if its gradient is all there is to its parameters'."""
+        try:
+            with postponed(self._postponed):
+                loss.backward(inputs=trained)  # type: ignore[no-untyped-call]
+            ours, alone = {*map(id, trained)}, len(self._postponed) == 1 and not self.adjust
+            for chain in self._postponed:
+                if alone and all(p.grad is None and id(p) in ours for p in chain.parameters):
+                    velocities = [*map(self._velocity, chain.parameters)] if self.momentum else None
+                    chain.descend(self.rate, self.momentum, self.decay, velocities)
+                    continue
+                for p, gradient in zip(chain.parameters, chain.gradients(), strict=True):
+                    if id(p) in ours:
+                        p.grad = gradient if p.grad is None else p.grad.add_(gradient)
+        finally:
+            self._postponed.clear()
+        self.step()
+        self.zero_grad()
+
+    def _velocity(self, parameter: Tensor) -> Tensor:
+        known = self.buffers.get(parameter)
+        if known is None or known.stride() != parameter.stride():
+            fresh = self.buffers[parameter] = torch.zeros_like(parameter)
+            return fresh if known is None else fresh.copy_(known)
+        return known
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
         """Update large CPU kernels while backward has them in the cache; `step` does the rest."""
 
         def update(kernel: Tensor) -> None:
-            self._apply([kernel])
-            kernel.grad = None
+            if not self._postponed:  # Otherwise a part of its gradient may be still to come.
+                self._apply([kernel])
+                kernel.grad = None
 
         with ExitStack() as hooks:
             for p in self.parameters:

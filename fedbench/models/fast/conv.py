@@ -1,5 +1,6 @@
 """A convolution that holds and computes only what its one input size makes matter."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,12 +16,17 @@ SMALL_MAP = 16
 NATIVE_MAP = 64
 
 
-def taps_of(conv: nn.Conv2d, size: tuple[int, int]) -> Taps:
-    """Return the geometry of `conv` on inputs of this height and width."""
-    rows, columns = (
-        Axis(size[i], conv.kernel_size[i], conv.stride[i], int(conv.padding[i])) for i in (0, 1)
-    )
-    return Taps(rows, columns)
+def is_plain(conv: nn.Conv2d) -> bool:
+    """Whether `taps_of` describes it."""
+    zeros = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    return conv.groups == 1 and conv.dilation == (1, 1) and zeros
+
+
+def taps_of(layer: nn.Conv2d | nn.MaxPool2d, size: Sequence[int]) -> Taps:
+    """Return the geometry of a layer on inputs of this height and width."""
+    given: Any = layer.kernel_size, layer.stride, layer.padding
+    pairs = [(value, value) if isinstance(value, int) else value for value in given]
+    return Taps(*(Axis(*numbers) for numbers in zip(size, *pairs, strict=True)))
 
 
 def gains(conv: nn.Conv2d, taps: Taps) -> bool:

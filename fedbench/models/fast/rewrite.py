@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fedbench.models.fast.conv import LiveConv2d, gains, taps_of
+from fedbench.models.fast.backbones import FastSequential
+from fedbench.models.fast.conv import LiveConv2d, gains, is_plain, taps_of
 from fedbench.models.fast.norm import FusedNorm
 from fedbench.models.model import Model
 
@@ -24,20 +25,20 @@ def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True)
         conv = fast.get_submodule(name)
         assert isinstance(conv, nn.Conv2d)
         conv.weight.data = conv.weight.data.clone(memory_format=torch.channels_last)
-        if _is_plain(conv) and len(sizes) == 1 and uses[id(conv.weight)] == 1:
+        if is_plain(conv) and len(sizes) == 1 and uses[id(conv.weight)] == 1:
             taps = taps_of(conv, sizes.pop())
             if gains(conv, taps):
                 fast.set_submodule(name, LiveConv2d(conv, taps, crop=crop))
     for layer in fast.modules():
         if type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats:
             layer.__class__ = FusedNorm
-        elif (
-            f"{type(layer).__module__}.{type(layer).__name__}"
-            == "torchvision.models.resnet.BasicBlock"
-        ):
-            from fedbench.models.fast.blocks import FusedBlock  # Only now is torchvision loaded.
+        elif f"{type(layer).__module__}.{type(layer).__name__}" == "torchvision.models.resnet.ResNet":
+            from fedbench.models.fast.resnet import FastResNet  # Only now is torchvision loaded.
 
-            layer.__class__ = FusedBlock if type(layer.relu) is nn.ReLU else type(layer)
+            layer.__class__ = FastResNet
+    encoder = getattr(fast.base, "encoder", fast.base)  # Before a projection head.
+    if type(encoder) is nn.Sequential:
+        encoder.__class__ = FastSequential
     return fast
 
 
@@ -66,15 +67,6 @@ def _cut_down(model: nn.Module) -> dict[str, LiveConv2d]:
         for name, module in model.named_modules()
         if isinstance(module, LiveConv2d) and module.dead is not None
     }
-
-
-def _is_plain(conv: nn.Conv2d) -> bool:
-    return (
-        conv.groups == 1
-        and conv.dilation == (1, 1)
-        and conv.padding_mode == "zeros"
-        and not isinstance(conv.padding, str)
-    )
 
 
 def _input_sizes(model: Model, shape: tuple[int, ...]) -> dict[str, set[tuple[int, int]]]:

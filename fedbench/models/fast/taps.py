@@ -64,12 +64,13 @@ class Taps:
         spans = (slice(axis.live.start, axis.live.stop) for axis in (self.rows, self.columns))
         return (slice(None), slice(None), *spans)
 
-    def reads(self) -> list[list[tuple[int, int]]]:
-        """Return, for each tap of the window, the (output, input) flat positions it joins."""
+    def reads(self, *, whole: bool = False) -> list[list[tuple[int, int]]]:
+        """Return the (output, input) flat positions that each tap joins: of the window, or all."""
+        spans = (range(axis.kernel) if whole else axis.live for axis in (self.rows, self.columns))
         return [
             [
                 (out_y * self.columns.outputs + out_x, y * self.columns.size + x)
                 for (out_y, y), (out_x, x) in product(self.rows.reads(r), self.columns.reads(c))
             ]
-            for r, c in product(self.rows.live, self.columns.live)
+            for r, c in product(*spans)
         ]
