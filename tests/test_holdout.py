@@ -51,7 +51,7 @@ def test_held_out_samples_are_as_noisy_as_test_samples(prepare):
     sets = (
         f.shard(whole.manifest.target, "test") for f in (whole, HoldoutFederation.of(whole, 0.5))
     )
-    corners = [next(in_order(s, torch.zeros(())))[0][:, 0, 0].std() for s in sets]
+    corners = [next(in_order(s, torch.zeros(())))[0][:, 0, 0].std().item() for s in sets]
     assert corners[1] == pytest.approx(corners[0], rel=0.3)
 
 

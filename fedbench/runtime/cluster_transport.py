@@ -24,7 +24,7 @@ class ClusterTransport(RayTransport):
 
     def __init__(self, experiment: Experiment) -> None:
         options, federation, file = experiment.job.run, experiment.federation, experiment.pretrained
-        allocation = _allocation(options)
+        allocation = cluster_allocation(options)
         travelling = replace(
             experiment,
             federation=_StoredFederation.of(federation),
@@ -39,7 +39,8 @@ class ClusterTransport(RayTransport):
         return ray.put(self._pool.wait(reference))
 
 
-def _allocation(options: RunOptions) -> Allocation:
+def cluster_allocation(options: RunOptions) -> Allocation:
+    """Return the cores and GPUs of the cluster that has been joined."""
     resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
     gpus = 0 if options.device == "cpu" else int(resources.get("GPU", 0))
     if options.device == "mps" or (options.device == "cuda" and not gpus):
