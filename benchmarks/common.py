@@ -1,0 +1,113 @@
+"""What the benchmarks share: real images, taking turns, and one way to print a figure."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedbench.data.federation import Description, Federation
+from fedbench.data.prepare import deal
+from fedbench.data.prepared import Stream, write_federation
+from fedbench.data.settings import settings
+from fedbench.data.sources.cifar import CIFAR
+from fedbench.errors import InputError
+from fedbench.runtime.console import Console
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.transport import InlineTransport
+
+IMAGES_PER_CLASS = 600
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where CIFAR-10 is, a folder to write in, the device, and how often to repeat long work."""
+
+    source: Path | None
+    folder: Path
+    device: str
+    repeats: int
+
+    @cached_property
+    def tenth(self) -> Federation:
+        """c10d03 at a tenth of its size: 600 images of each class, dealt by its recipe."""
+        cifar = CIFAR["cifar10"]
+        pool = cifar.read(self.source or cifar.obtain(Path("dataset"), print))
+        members = [np.flatnonzero(pool.y == c) for c in range(cifar.num_classes)]
+        if min(map(len, members)) < IMAGES_PER_CLASS:
+            raise InputError(f"{self.source} has fewer than {IMAGES_PER_CLASS} images of a class")
+        random = np.random.RandomState(0)
+        chosen = np.concatenate([random.permutation(own)[:IMAGES_PER_CLASS] for own in members])
+        return deal(pool.take(chosen), settings()["c10d03"], self.folder / "c10d03-tenth")
+
+    def even(self, clients: int, train: int, test: int, shared: int, zoom: int = 1) -> Path:
+        """Write a federation of equal clients from those images, which may repeat."""
+        images, random = self.tenth.pooled("train"), np.random.default_rng(0)
+
+        def draw(n: int) -> Stream:
+            own = images.take(random.choice(len(images), n, replace=False))
+            return Stream(own.y, [own.x.repeat(zoom, 2).repeat(zoom, 3)])
+
+        known = self.tenth.manifest
+        description = Description(
+            partition="even", class_names=known.class_names, normalisation=known.normalisation
+        )
+        out = self.folder / f"even-{clients}-{train}-{zoom}"
+        shards = [(draw(train), draw(test)) for _ in range(clients)]
+        return write_federation(out, description, shards, draw(shared)).path
+
+
+class Stepped:
+    """A run in this process, one exchange at a time, that writes only clients' states."""
+
+    def __init__(self, device: str, **options: Any) -> None:
+        experiment = Experiment.load([*options.items()], Console(quiet=True))
+        self.strategy = experiment.strategy(experiment.model(with_backbone=True))
+        self.exchanges = self.strategy.strategy.exchanges
+        self._manager = InlineTransport(experiment, device).manager
+        self._parameters = self.strategy.initialize_parameters(self._manager)
+
+    def fit(self, server_round: int, orders: Mapping[str, Any] = {}) -> None:
+        """Make Flower's round, perhaps with more orders for the clients."""
+        calls = self.strategy.configure_fit(server_round, self._parameters, self._manager)
+        for _, ins in calls:
+            ins.config.update(orders)
+        if results := [(node, node.fit(ins, None, None)) for node, ins in calls]:
+            self.strategy.aggregate_fit(server_round, results, [])
+
+    def evaluate(self) -> None:
+        """Make the final evaluation."""
+        last = self.strategy.num_rounds
+        calls = self.strategy.configure_evaluate(last, self._parameters, self._manager)
+        results = [(node, node.evaluate(ins, None, None)) for node, ins in calls]
+        self.strategy.aggregate_evaluate(last, results, [])
+
+
+def seconds(work: Callable[..., object], *arguments: Any) -> float:
+    """Return how long a call takes."""
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+def in_turns(turns: int, *works: Callable[[], object]) -> list[float]:
+    """Return the median seconds of each work, after a turn that warms them up."""
+    rows = [[seconds(work) for work in works] for _ in range(turns + 1)]
+    return [statistics.median(column) for column in zip(*rows[1:], strict=True)]
+
+
+def show(what: str, figure: str, target: str = "", *, met: bool | None = None) -> None:
+    """Print one row."""
+    verdict = "" if met is None else f"target {target}: {'met' if met else 'MISSED'}"
+    print(f"{what:<44}{figure:<50}{verdict}".rstrip(), flush=True)
+
+
+def show_ratio(what: str, theirs: float, ours: float, target: float | None) -> None:
+    """Print two times and their ratio."""
+    scale, unit = (1, "s") if theirs >= 1 else (1000, "ms")
+    figure = f"{theirs / ours:5.2f}×  {scale * ours:.3g} {unit} against {scale * theirs:.3g} {unit}"
+    show(what, figure, f"{target}×", met=None if target is None else theirs / ours >= target)
