@@ -1,5 +1,7 @@
 """Stand the `meta` device in for a GPU, to find tensors on the wrong device without one."""
 
+import traceback
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -13,6 +15,8 @@ class pretend_accelerator(TorchDispatchMode):  # noqa: N801
     def __init__(self):
         super().__init__()
         self.operations, self._random = 0, torch.Generator().manual_seed(0)
+        #: Where the host would have waited: for a read, or for a copy from its own memory.
+        self.waits = []
 
     def _read(self, shape, dtype):
         if not dtype.is_floating_point:
@@ -22,6 +26,16 @@ class pretend_accelerator(TorchDispatchMode):  # noqa: N801
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        sides = {tensor.device.type for tensor in tensors}
+        if op is aten._to_copy.default:
+            sides.add(kwargs.get("device", args[0].device).type)
+        copies = op in (aten._to_copy.default, aten.copy_.default) and len(sides) > 1
+        if copies or (
+            op in (aten._local_scalar_dense.default, aten.equal.default) and "meta" in sides
+        ):
+            frames = (f for f, _ in traceback.walk_stack(None))
+            ours = (f for f in frames if f.f_globals["__name__"].startswith("fedbench"))
+            self.waits.append(next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in ours), ""))
         if not any(tensor.is_meta for tensor in tensors):
             return op(*args, **kwargs)
         self.operations += 1

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import threadpoolctl
@@ -69,6 +70,8 @@ def test_cores_follow_affinity_control_groups_and_slurm(tmp_path, monkeypatch, f
 def test_device_id_counts_among_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    card = SimpleNamespace(total_memory=2**34)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     assert Allocation.of(RunOptions()).gpus == ("3", "5")
     assert Allocation.of(RunOptions(device_id="0")).gpus == ("3",)

@@ -11,6 +11,7 @@ from fedbench.files import expand, toml_text, write_bytes, write_json
 from fedbench.models.fast.compiler import cache_folder
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.footprint import footprint
 from fedbench.runtime.keeper import is_running
 from fedbench.runtime.relay import Events
 from fedbench.runtime.resources import Allocation
@@ -48,7 +49,7 @@ def run_on_flower(experiment: Experiment, allocation: Allocation, console: Conso
     if find_spec("ray") is None:
         raise InputError("Flower's simulation needs Ray, which is missing. Use --runtime inline.")
     job, num_clients = experiment.job, experiment.federation.manifest.num_clients
-    workers = allocation.workers(job.run, num_clients)
+    workers = allocation.workers(job.run, num_clients, footprint(experiment, allocation))
     federation = {
         "num-supernodes": num_clients,
         "client-resources-num-cpus": job.run.threads,

@@ -13,6 +13,7 @@ from fedbench.models.model import Model
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_launch import run_on_flower
+from fedbench.runtime.footprint import footprint
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.ray_cluster import joined_ray, own_modules, private_ray
 from fedbench.runtime.resources import Allocation, gpu_positions
@@ -61,7 +62,7 @@ def launch(pairs: Pairs) -> RunResult:
             if allocation and options.runtime == "flower":
                 run_on_flower(experiment, allocation, console)
             else:
-                with _transport(experiment, allocation, model) as transport:
+                with open_transport(experiment, allocation, model) as transport:
                     server = RunServer(experiment, model, transport, console)
                     server.fit(server.strategy.num_rounds, timeout=None)
     return report(experiment, console)
@@ -104,9 +105,10 @@ def report(experiment: Experiment, console: Console) -> RunResult:
 
 
 @contextmanager
-def _transport(
+def open_transport(
     experiment: Experiment, allocation: Allocation | None, model: Model
 ) -> Iterator[Transport]:
+    """Start the workers: here, on a private Ray, or without `allocation` on a cluster."""
     if allocation is None:
         with joined_ray(str(experiment.job.run.ray_address), own_modules(experiment.job.run)):
             from fedbench.runtime.cluster_transport import ClusterTransport
@@ -121,9 +123,10 @@ def _transport(
             yield InlineTransport(experiment, device + index)
         return
     num_clients = experiment.federation.manifest.num_clients
-    workers = allocation.workers(options, num_clients)
+    workers = allocation.workers(options, num_clients, footprint(experiment, allocation))
     # Room for a round's replies, and for each sender's state before and after.
-    in_flight = int(num_clients * experiment.job.strategy.join_ratio) + workers
+    sampling = experiment.job.strategy
+    in_flight = (sampling.clients_per_round or int(num_clients * sampling.join_ratio)) + workers
     store_bytes = 3 * in_flight * sum(tensor.nbytes for tensor in model.state_dict().values())
     with private_ray(workers * options.threads, allocation.gpus, store_bytes):
         from fedbench.runtime.ray_transport import RayTransport

@@ -73,6 +73,8 @@ class _Actor:
 class RayTransport(DirectTransport):
     """A pool of actors, each with 1/k of a GPU or its own cores, which the proxies borrow."""
 
+    stores_replies = True
+
     def __init__(self, experiment: Experiment, allocation: Allocation, workers: int) -> None:
         super().__init__(experiment.federation.manifest.num_clients, concurrency=workers)
         options = experiment.job.run

@@ -12,8 +12,10 @@ import torch
 from fedbench.config import RunOptions
 from fedbench.errors import InputError
 
-#: Workers on one GPU unless `--workers` says otherwise. Not yet tuned on a GPU.
-WORKERS_PER_GPU = 4
+#: Workers on one GPU: the most, and where its memory is unknown. Not yet tuned on a GPU.
+MOST_PER_GPU, USUAL_PER_GPU = 8, 4
+#: The bytes of a GPU that a worker is taken to need where its work is unknown.
+USUAL_FOOTPRINT = 3 * 2**30
 
 
 @dataclass(frozen=True)
@@ -23,19 +25,23 @@ class Allocation:
     device: str
     cores: int
     gpus: tuple[str, ...] = ()
+    #: The bytes of the smallest of them, if they are known.
+    gpu_memory: int = 0
 
     @classmethod
     def of(cls, options: RunOptions) -> "Allocation":
         """Resolve `--device` and `--device_id` on this machine."""
         device = resolve_device(options.device)
-        gpus = [visible_gpus()[i] for i in gpu_positions(options)] if device == "cuda" else []
-        return cls(device, usable_cores(), tuple(gpus))
+        used = gpu_positions(options) if device == "cuda" else []
+        memory = min((torch.cuda.get_device_properties(i).total_memory for i in used), default=0)
+        return cls(device, usable_cores(), tuple(visible_gpus()[i] for i in used), memory)
 
-    def workers(self, options: RunOptions, num_clients: int) -> int:
-        """Return how many clients compute at once."""
+    def workers(self, options: RunOptions, num_clients: int, need: int = USUAL_FOOTPRINT) -> int:
+        """Return how many clients compute at once, if each takes `need` bytes of a GPU."""
         fit = max(1, self.cores // options.threads)
         if self.gpus:
-            fit = max(len(self.gpus), min(fit, WORKERS_PER_GPU * len(self.gpus)))
+            each = min(MOST_PER_GPU, self.gpu_memory // need) if self.gpu_memory else USUAL_PER_GPU
+            fit = max(len(self.gpus), min(fit, each * len(self.gpus)))
         return min(options.workers or (1 if self.device == "mps" else fit), num_clients)
 
     def gpu_share(self, workers: int) -> float:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from fedbench.runtime.dissimilarity import dissimilarity
 from fedbench.runtime.experiment import Experiment, environment
 from fedbench.runtime.journal import FACTS, Journal
 from fedbench.runtime.process import repeatable
+from fedbench.runtime.spool import Spool
 from fedbench.runtime.tracking import Tracker
 from fedbench.runtime.traffic import Traffic
 from fedbench.runtime.transport import AbsentError, Transport
@@ -227,6 +228,7 @@ class RunServer(Server):
 
         Any other failure stops the run, where the stock server would pass over it.
         """
+        spool = Spool(self._experiment.folder.path)
 
         def ask(node: ClientProxy, ins: Any) -> tuple[ClientProxy, Any]:
             try:
@@ -239,9 +241,12 @@ class RunServer(Server):
                     self._console.warn(f"{exchange}, {client}: {error}")
                     return node, error
                 raise RoundError(exchange, client, _node_failure(error)) from error
+            if method == "fit" and not self._transport.stores_replies:
+                result.parameters = spool.hold(result.parameters)
             return node, result
 
-        answers = dispatch([partial(ask, *call) for call in calls], self._transport.concurrency)
+        with closing(spool):
+            answers = dispatch([partial(ask, *call) for call in calls], self._transport.concurrency)
         away = [answer for _, answer in answers if isinstance(answer, AbsentError)]
         return [pair for pair in answers if not isinstance(pair[1], AbsentError)], away
 

@@ -29,6 +29,9 @@ class AbsentError(RunError):
 class Transport:
     """Flower's own messages. Its simulated nodes keep their states in the run's folder."""
 
+    #: Whether replies wait outside the server's own memory.
+    stores_replies = False
+
     def __init__(self, manager: ClientManager, concurrency: int) -> None:
         self.manager = manager
         #: How many messages to have under way at once.

@@ -1,4 +1,4 @@
-"""Backbones that hand their convolutions to a `Chain` in training. Their layers stay as they are."""
+"""Backbones that hand their convolutions to a `Chain` in training. Their layers are unchanged."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +10,8 @@ from torch.nn.modules import module as all_modules
 from fedbench.models.fast import narrow, native
 from fedbench.models.fast.chain import Chain, Unit
 
+#: What a chain takes from its layers besides their tensors.
+_SETTINGS = ("momentum", "eps", "kernel_size", "stride", "padding", "dilation", "ceil_mode")
 _CHAINS: WeakKeyDictionary[nn.Module, tuple[list[Any], Chain | None]] = WeakKeyDictionary()
 
 
@@ -32,7 +34,7 @@ def chain_of(backbone: nn.Module, units: Callable[[], list[Unit]], x: Tensor) ->
             return None
         own = vars(layer)
         layers += own["_modules"].values()
-        state += id(layer), own.get("momentum"), own.get("eps")
+        state += id(layer), *map(own.get, _SETTINGS)
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             state += () if tensor is None else (id(tensor), tensor.data_ptr())
     if backbone not in _CHAINS or _CHAINS[backbone][0] != state:

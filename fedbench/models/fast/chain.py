@@ -71,7 +71,10 @@ class Chain:
         if not units or not all(unit.is_usual(first=not k) for k, unit in enumerate(units)):
             return None
         tensors = [t for u in units for m in u[:2] for t in m.state_dict(keep_vars=True).values()]
-        laid_out = (t.is_contiguous(memory_format=_LAST) if t.ndim == 4 else t.is_contiguous() for t in tensors)
+        laid_out = (
+            t.is_contiguous(memory_format=_LAST) if t.ndim == 4 else t.is_contiguous()
+            for t in tensors
+        )
         alike = (t.is_cpu and t.dtype in (x.dtype, torch.int64) for t in tensors)
         if len({*map(id, tensors)}) < len(tensors) or not (all(laid_out) and all(alike)):
             return None
@@ -96,7 +99,9 @@ class Chain:
         ]
         self.parameters = [tensor for tensor in self._slots if tensor is not None]
         #: The fewest values that a BatchNorm gets from one sample.
-        self.smallest_map = min((u.y - u.z) // len(v.conv.weight) for u, v in zip(self._units, units, strict=True))
+        self.smallest_map = min(
+            (u.y - u.z) // len(v.conv.weight) for u, v in zip(self._units, units, strict=True)
+        )
         reach = max(k - j for k, u in enumerate(units) for j in u[2:4] if j >= 0 or not k)
         self._pointers = self._table(self.parameters)
         self._room = x.new_empty(2 * max(unit.conv.weight.numel() for unit in units))
@@ -154,7 +159,9 @@ class Chain:
         record = x.new_empty(n * self._record)
         self._kernels.run_chain(n, byref(self._chain), *addresses(x, record))
         strides = channels * height * width, 1, width * channels, channels
-        return record.as_strided((n, *self._shape), strides, n * self._units[-1].out).clone(), record
+        return record.as_strided(
+            (n, *self._shape), strides, n * self._units[-1].out
+        ).clone(), record
 
     def backward(self, given: Sequence[Tensor], rule: Any, results: list[Tensor] | None) -> None:
         """Take (x, record, the output's gradient). See `run_chain_back` for the rest."""

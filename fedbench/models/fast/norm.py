@@ -71,5 +71,7 @@ class _Normalise(torch.autograd.Function):
             torch.empty_like(weight),
             torch.empty_like(weight),
         )
-        library(z.dtype).normalise_back(*ctx.sizes, *addresses(grad, z, y, weight, moments, *results))
+        library(z.dtype).normalise_back(
+            *ctx.sizes, *addresses(grad, z, y, weight, moments, *results)
+        )
         return *results, None, None

@@ -32,7 +32,9 @@ def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True)
     for layer in fast.modules():
         if type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats:
             layer.__class__ = FusedNorm
-        elif f"{type(layer).__module__}.{type(layer).__name__}" == "torchvision.models.resnet.ResNet":
+        elif (
+            f"{type(layer).__module__}.{type(layer).__name__}" == "torchvision.models.resnet.ResNet"
+        ):
             from fedbench.models.fast.resnet import FastResNet  # Only now is torchvision loaded.
 
             layer.__class__ = FastResNet

@@ -32,7 +32,7 @@ TILE void window(vector sums[2][4], size terms, size height, size width, const v
     }
 }
 
-/* `record` gets each block of samples, and which position won each pooling, or -1 if the ReLU did. */
+/* `record` gets each block of samples, and each pooling's winner, or -1 if the ReLU won. */
 void run_narrow(size n, const Narrow *shape, IN x, IN w, IN bias, real *record, OUT room, OUT y) {
     const Narrow s = *shape;
     const size rows = (s.height - K + 1) / 2, columns = (s.width - K + 1) / 2;

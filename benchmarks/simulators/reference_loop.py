@@ -5,7 +5,10 @@ memory, where the reference reads its NPZ files again at each use.
 """
 
 import copy
+import json
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,11 +17,11 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import resnet18
 
+from benchmarks.simulators import eager
+from benchmarks.simulators.eager import BATCH_SIZE, LEARNING_RATE
 from fedbench.data.federation import Federation
 from fedbench.data.samples import Samples
-
-BATCH_SIZE = 10
-LEARNING_RATE = 0.005
+from fedbench.runtime.resources import usable_cores
 
 
 def run(federation: Federation, rounds: int, device: str) -> dict[str, float]:
@@ -44,7 +47,7 @@ def run(federation: Federation, rounds: int, device: str) -> dict[str, float]:
                 loss.backward()
                 optimizer.step()
         _average(server, models, shares.tolist())
-    correct = 0
+    correct, trained = 0, time.perf_counter()
     for model, own_train, own_test in zip(models, train, test, strict=True):
         model.load_state_dict(server.state_dict())
         _score(model, DataLoader(own_train, BATCH_SIZE, shuffle=True, drop_last=True), device)
@@ -52,6 +55,7 @@ def run(federation: Federation, rounds: int, device: str) -> dict[str, float]:
         _score(model, DataLoader(global_test, BATCH_SIZE), device)
     return {
         "seconds": time.perf_counter() - started,
+        "evaluation": time.perf_counter() - trained,
         "local_test_acc": correct / sum(len(data) for data in test),
     }
 
@@ -78,3 +82,9 @@ def _score(model: nn.Module, loader: DataLoader, device: str) -> tuple[int, floa
         correct += int((logits.argmax(1) == labels).sum())
         loss += float(cross_entropy(logits, labels, reduction="sum"))
     return correct, loss
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(usable_cores())
+    result = run(eager.federation(sys.argv[1]), eager.ROUNDS, sys.argv[2])
+    Path(sys.argv[3]).write_text(json.dumps(result))

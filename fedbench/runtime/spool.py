@@ -1,0 +1,53 @@
+"""Keep an exchange's replies on disk once there are too many for the server's memory."""
+
+import mmap
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from flwr.common import Parameters
+
+from fedbench.messages import Array
+from fedbench.parameters import ArrayParameters, arrays_of
+
+#: The bytes of replies that stay in memory.
+BUDGET = 2**28
+_ALIGNMENT = 64
+
+
+class Spool:
+    """One nameless file in `folder`. Its space is free again once the last reply is dropped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._held = folder, 0
+        self._file: IO[bytes] | None = None
+        self._mapped: mmap.mmap | None = None
+        self._turn = threading.Lock()
+
+    def hold(self, parameters: Parameters) -> Parameters:
+        """Return equal parameters, which can be read once the spool is closed."""
+        with self._turn:
+            arrays = arrays_of(parameters)
+            size = sum(array.nbytes for array in arrays)
+            if self._held + size <= BUDGET or not size:
+                self._held += size
+                return ArrayParameters.of(arrays)
+            places = [(array.shape, array.dtype, self._append(array)) for array in arrays]
+        return ArrayParameters(lambda: [np.ndarray(s, t, self._mapped, at) for s, t, at in places])
+
+    def close(self) -> None:
+        """Take no more, and map the file, read-only."""
+        with self._turn:
+            if self._file:
+                with self._file as file:
+                    file.flush()
+                    self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _append(self, array: Array) -> int:
+        file = self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        start = file.tell()
+        file.write(array.tobytes())
+        return start
