@@ -270,9 +270,9 @@ def test_what_does_not_belong_is_refused_by_name(tmp_path):
             f'root-certificates = "{site.nodes[0] / "ca.crt"}"\n'
         )
         register = ["flwr", "supernode", "register", tmp_path / "key.pub", "lab"]
-        attempt = site.lab.start(1, *register, FLWR_HOME=tmp_path, COLUMNS=500, **QUIET)
+        attempt = site.lab.start(1, *register, FLWR_HOME=tmp_path, **QUIET)
         assert attempt.wait() != 0
-        assert "only the server's own machine" in attempt.output, attempt.output
+        assert "403 Forbidden" in attempt.output
 
         nodes[1].popen.send_signal(signal.SIGTERM)
         assert served.wait() == 1

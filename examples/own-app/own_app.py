@@ -37,4 +37,5 @@ def client_fn(context):
     return FedRODClient(k, make_model(), make_data(k), local_learning_rate=0.1).to_client()
 
 
-server, client = ServerApp(server_fn=server_fn), ClientApp(client_fn=client_fn)
+server = ServerApp(server_fn=server_fn)
+client = ClientApp(client_fn=client_fn)
