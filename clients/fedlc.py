@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from fedbench.clients.fedavg import FedAvgClient
 from fedbench.clients.options import ClientOptions
 from fedbench.config import option
+from fedbench.messages import Bundle
 
 __all__ = ["FedLCClient"]
 
@@ -34,6 +35,11 @@ class FedLCClient(FedAvgClient):
         n, options = self.class_counts, self.options
         present = options.tau * np.maximum(n, 1) ** -0.25
         return self.tensor(np.where(n > 0, present, options.lc_missing_cap))
+
+    def local_update(self, download: Bundle) -> Bundle | None:
+        """Train, with the margins on the device before the first step."""
+        _ = self.margins
+        return super().local_update(download)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the calibrated cross-entropy."""

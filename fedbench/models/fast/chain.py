@@ -107,7 +107,7 @@ class Chain:
         self._room = x.new_empty(2 * max(unit.conv.weight.numel() for unit in units))
         self._maps = x.new_empty(0)
         self._chain = _Chain(
-            *(len(units), reach + 1, max(u.y - u.z for u in self._units)),
+            *(len(units), reach + 1, max(x[0].numel(), *(u.y - u.z for u in self._units))),
             *(addressof(self._units), addressof(self._pointers), self._room.data_ptr()),
         )
 
@@ -166,7 +166,7 @@ class Chain:
     def backward(self, given: Sequence[Tensor], rule: Any, results: list[Tensor] | None) -> None:
         """Take (x, record, the output's gradient). See `run_chain_back` for the rest."""
         n, chain = len(given[0]), self._chain
-        if len(self._maps) < (room := n * chain.largest * (chain.slots + 2)):
+        if len(self._maps) < (room := n * chain.largest * (chain.slots + 4)):
             self._maps = self._maps.new_empty(room)
         places = addresses(*given, self._maps)
         self._kernels.run_chain_back(n, byref(chain), *places, rule, self._table(results))

@@ -18,7 +18,7 @@ _SOURCE = "".join(part.SOURCE for part in (vectors, convolution, normalisation, 
 #: Each kernel's arguments: integers, doubles and pointers.
 _SIGNATURES = {
     "convolve": "ipppp",
-    "convolve_back": "ipppppipp",
+    "convolve_back": "ipppppippp",
     "normalise": "iiiddppppppppp",
     "normalise_back": "iippppppppp",
     "run_chain": "ippp",
@@ -122,6 +122,6 @@ class _Convolve(torch.autograd.Function):
         (x, kernel), grad = ctx.saved_tensors, grad.contiguous(memory_format=_LAST)
         dx = torch.empty_like(x) if ctx.needs_input_grad[0] else None
         dw = torch.empty_like(kernel) if ctx.needs_input_grad[1] else None
-        given = addresses(grad, x, kernel, dx)
-        library(x.dtype).convolve_back(len(x), ctx.plan, *given, False, *addresses(dw), None)
+        given, room = addresses(grad, x, kernel, dx), x.new_empty(x.numel() + grad.numel())
+        library(x.dtype).convolve_back(len(x), ctx.plan, *given, False, *addresses(dw, None, room))
         return dx, dw, None

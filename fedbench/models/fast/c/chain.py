@@ -15,7 +15,7 @@ typedef struct {
     size *batches;
 } Unit;
 
-/* `maps` is room for `slots` + 2 of the largest map, and `kernels` for two kernels. */
+/* `maps` is room for `slots` + 4 of the largest map, and `kernels` for two kernels. */
 typedef struct {
     size count, slots, largest;
     const Unit *units;
@@ -96,7 +96,7 @@ void run_chain(size n, const Chain *chain, const real *x, real *record) {
         } else {
             const Plan other = swapped(u->plan);
             transpose(s, w[KERNEL], chain->kernels);
-            convolve_back(n, &other, from, 0, chain->kernels, RECORDED(k, z), 0, 0, 0);
+            convolve_back(n, &other, from, 0, chain->kernels, RECORDED(k, z), 0, 0, 0, 0);
         }
         normalise(n * s.outputs, s.out, u->relu, u->momentum, u->eps, RECORDED(k, z),
                   u->shortcut < 0 ? 0 : RECORDED(u->shortcut, out), w[SCALE], w[SHIFT],
@@ -105,13 +105,13 @@ void run_chain(size n, const Chain *chain, const real *x, real *record) {
     }
 }
 
-#define SLOT(unit) (maps + n * chain->largest * (2 + (unit) % chain->slots))
+#define SLOT(unit) (maps + n * chain->largest * (4 + (unit) % chain->slots))
 
 /* Without a rule, write the gradients to `results`. With one, take its step instead: `results` then
    has the velocities. */
 void run_chain_back(size n, const Chain *chain, const real *x, const real *record, const real *last,
                     real *maps, const Rule *rule, real *const *results) {
-    real *dz = maps, *unpooled = maps + n * chain->largest;
+    real *dz = maps, *unpooled = dz + n * chain->largest, *room = unpooled + n * chain->largest;
     for (size k = chain->count - 1; k >= 0; k--) {
         const Unit *u = chain->units + k;
         const Shape s = u->plan->shape;
@@ -125,11 +125,11 @@ void run_chain_back(size n, const Chain *chain, const real *x, const real *recor
         if (k) {
             const Descent descent = {rule ? *rule : (Rule){0}, w[KERNEL], to[KERNEL]};
             convolve_back(n, u->plan, dz, RECORDED(u->source, out), w[KERNEL], SLOT(u->source),
-                          u->adds_to_source, dw, rule ? &descent : 0);
+                          u->adds_to_source, dw, rule ? &descent : 0, room);
         } else {  /* The input's few channels would not fill a vector. */
             const Plan other = swapped(u->plan);
             const size weights = s.out * s.taps * s.in;
-            convolve_back(n, &other, x, dz, 0, 0, 0, chain->kernels + weights, 0);
+            convolve_back(n, &other, x, dz, 0, 0, 0, chain->kernels + weights, 0, room);
             transpose(other.shape, chain->kernels + weights, dw);
             if (rule) descend(weights, rule, dw, w[KERNEL], to[KERNEL]);
         }

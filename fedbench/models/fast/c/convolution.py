@@ -76,8 +76,8 @@ void convolve(size n, const Plan *plan, const real *x, const real *w, real *y) {
     }
 }
 
-/* Where the terms of `scaled_sums` lie: how far apart rows are, and its successive terms. */
-typedef struct { size g_row, g_term, b_term, c_row; } Strides;
+/* Where the terms of `scaled_sums` lie: how far apart rows, terms and positions are. */
+typedef struct { size g_row, g_term, g_position, b_term, b_position, c_row; } Strides;
 
 /* c[r, :] (+)= the sum over the target's (q, p), and over terms, of g[r, q] * b[p, :]
    With `descent`, that is not stored: it is the gradient of the weights that begin at `at`. */
@@ -87,10 +87,11 @@ TILE void scaled_sums(int rows, int wide, Shape s, Links links, size target, siz
     vector sums[10][WIDE];
     EACH(r, rows) EACH(v, wide) sums[r][v] = (vector){0};
     for (size j = links.starts[target]; j < links.starts[target + 1]; j++) {
-        const real *left = g + links.pairs[j][0] * s.out, *row = b + links.pairs[j][1] * s.in;
+        const real *left = g + links.pairs[j][0] * step.g_position;
+        const real *row = b + links.pairs[j][1] * step.b_position;
         for (size k = 0; k < terms; k++, left += step.g_term, row += step.b_term) {
             vector right[WIDE];
-            fetch(ahead);
+            if (ahead) fetch(ahead);
             EACH(v, wide) right[v] = load(row + v * LANES);
             EACH(r, rows) EACH(v, wide) sums[r][v] += left[r * step.g_row] * right[v];
         }
@@ -110,7 +111,7 @@ TILE void scaled_sums(int rows, int wide, Shape s, Links links, size target, siz
 /* What the output channels from o0 to o1 add to dx. */
 TILE void input_gradient(int wide, size n, Shape s, Links links, size o0, size o1, int first,
                          const real *g, const real *w, real *dx) {
-    Strides step = {s.outputs * s.out, 1, s.taps * s.in, s.pixels * s.in};
+    Strides step = {s.outputs * s.out, 1, s.out, s.taps * s.in, s.in, s.pixels * s.in};
     Ahead ahead = block_after(s, w, o0);
     for (size c = 0; c < s.in; c += wide * LANES)
     for (size i = 0, rows; (rows = rows_of(n - i, wide)); i += rows)
@@ -119,20 +120,44 @@ TILE void input_gradient(int wide, size n, Shape s, Links links, size o0, size o
                   g + i * step.g_row + o0, w + o0 * step.b_term + c, dx + i * step.c_row + c, 0, 0)
 }
 
-/* The gradient of those channels' kernels, which begin at dw. */
-TILE void kernel_gradient(int wide, size n, Shape s, Links links, size o0, size o1,
-                          const real *g, const real *x, real *dw, const Descent *descent) {
-    Strides step = {1, s.outputs * s.out, s.pixels * s.in, s.taps * s.in};
-    Ahead ahead = block_after(s, descent ? descent->v : 0, o0);
-    size together = 2 * WEIGHTS / (s.pixels * s.in) + 1;
-    for (size i = 0; i < n; i += together)
-    for (size o = o0, rows; (rows = rows_of(o1 - o, wide)); o += rows)
-    FOR(t, s.taps)
+/* Copy some channels of a map as [position, sample, channel]. A sum over samples would otherwise
+   stride by a power of two, and all its terms would compete for one set of the cache. */
+TILE void pack(int width, size n, size positions, size channels, IN from, OUT to) {
+    FOR(i, n) FOR(p, positions)
+        __builtin_memcpy(to + (p * n + i) * width, from + (i * positions + p) * channels,
+                         width * sizeof(real));
+}
+
+TILE void pack_input(int wide, size n, Shape s, const real *x, real *to) {
     for (size c = 0; c < s.in; c += wide * LANES)
-        WITH_ROWS(rows, wide, scaled_sums, wide, s, links, t, MIN(together, n - i), step, i == 0,
-                  &ahead, g + i * step.g_term + o, x + i * step.b_term + c,
-                  dw + (o - o0) * step.c_row + c, i + together < n ? 0 : descent,
-                  o * step.c_row + c)
+        pack(wide * LANES, n, s.pixels, s.in, x + c, to + c * n * s.pixels);
+}
+
+/* The gradient of a few channels' kernels, from the packed input at the start of `room`. */
+TILE void kernel_rows(int rows, int wide, size n, Shape s, Links links, Ahead *ahead, const real *g,
+                      real *room, real *dw, const Descent *descent, size at) {
+    const size width = wide * LANES, together = 2 * WEIGHTS / (s.pixels * width) + 1;
+    const Strides step = {1, rows, n * rows, width, n * width, s.taps * s.in};
+    real *packed = room + n * s.pixels * s.in;
+    pack(rows, n, s.outputs, s.out, g, packed);
+    for (size i = 0; i < n; i += together)
+    for (size c = 0; c < s.in; c += width)
+    FOR(t, s.taps) {
+        EACH(pair, (rows * width + 2 * LINE - 1) / (2 * LINE)) fetch(ahead);
+        scaled_sums(rows, wide, s, links, t, MIN(together, n - i), step, i == 0, 0,
+                    packed + i * rows, room + c * n * s.pixels + i * width, dw + c,
+                    i + together < n ? 0 : descent, at + c);
+    }
+}
+
+/* The gradient of the kernels from o0 to o1, which begin at dw. */
+TILE void kernel_gradient(int wide, size n, Shape s, Links links, size o0, size o1,
+                          const real *g, real *room, real *dw, const Descent *descent) {
+    const size row = s.taps * s.in;
+    Ahead ahead = block_after(s, descent ? descent->v : 0, o0);
+    for (size o = o0, rows; (rows = rows_of(o1 - o, wide)); o += rows)
+        WITH_ROWS(rows, wide, kernel_rows, wide, n, s, links, &ahead, g + o, room,
+                  dw + (o - o0) * row, descent, o * row)
 }
 
 #define WITH_WIDTH(kernel, ...) { \
@@ -141,15 +166,16 @@ TILE void kernel_gradient(int wide, size n, Shape s, Links links, size o0, size 
     else kernel(1, __VA_ARGS__); }
 
 /* Either gradient may be left out. With `descent`, dw is only room to work in.
-   Each block of weights is fetched once, for both. */
+   Each block of weights is fetched once, for both. `room` must hold x and g. */
 void convolve_back(size n, const Plan *plan, const real *g, const real *x, const real *w,
-                   real *dx, size adds_to_dx, real *dw, const Descent *descent) {
+                   real *dx, size adds_to_dx, real *dw, const Descent *descent, real *room) {
     const Shape s = plan->shape;
     const Links by_pixel = plan->by_pixel, by_tap = plan->by_tap;
+    if (dw) WITH_WIDTH(pack_input, n, s, x, room)
     for (size o = 0, block = block_of(s); o < s.out; o += block) {
         size end = MIN(s.out, o + block);
         if (dx) WITH_WIDTH(input_gradient, n, s, by_pixel, o, end, !o && !adds_to_dx, g, w, dx)
-        if (dw) WITH_WIDTH(kernel_gradient, n, s, by_tap, o, end, g, x,
+        if (dw) WITH_WIDTH(kernel_gradient, n, s, by_tap, o, end, g, room,
                            descent ? dw : dw + o * s.taps * s.in, descent)
     }
 }
