@@ -17,9 +17,9 @@ from tests.support import ROOT, assert_same_run
 pytestmark = pytest.mark.slow
 
 
-def call(*command, cwd=None):
+def call(*command, cwd=None, **variables):
     plain = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
-    done = subprocess.run(command, cwd=cwd, env=plain, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=cwd, env=plain | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -50,7 +50,17 @@ def sources(tmp_path_factory):
     call(*git, "--work-tree=.", "add", "--all", cwd=ROOT)
     call(*git, "commit", "--quiet", "--message=all", cwd=clone)
     call(*git, "checkout", "--quiet", ".", cwd=clone)
-    call(sys.executable, "-m", "build", "--sdist", "--wheel", "--outdir", folder, clone)
+    call(
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--sdist",
+        "--wheel",
+        "--outdir",
+        folder,
+        clone,
+    )
     wheel, sdist = next(folder.glob("*.whl")), next(folder.glob("*.tar.gz"))
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
 
@@ -70,9 +80,14 @@ def test_the_archives_hold_one_package_and_no_links(sources):
 def test_a_run_on_both_runtimes_beside_a_users_own_files(kind, sources, tmp_path, options):
     call(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
     python = venv / "bin" / "python"
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", sources[kind])
+    ours, pip = (
+        ROOT / sysconfig.get_path("purelib"),
+        [sys.executable, "-m", "pip", "--python", python],
+    )
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    call(*pip, "install", *offline, sources[kind], PYTHONPATH=str(ours))  # For hatchling.
     # PyTorch alone takes gigabytes, so the declared dependencies are linked, not installed again.
-    (packages,), ours = venv.glob("lib/*/site-packages"), ROOT / sysconfig.get_path("purelib")
+    (packages,) = venv.glob("lib/*/site-packages")
     for name in declared_files(next(distributions(path=[str(packages)])).requires):
         (packages / name).symlink_to(ours / name)
     assert not {"pytest", "optuna", "onnx"} & {*os.listdir(packages)}

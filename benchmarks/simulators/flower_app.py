@@ -70,7 +70,7 @@ def server_app(path: str, clients: int) -> ServerApp:
             ArrayRecord(eager.network().state_dict()),
             {"min_available_nodes": clients},
         )
-        FedAvg(2 * usable_cores() / clients, 0, **everyone).start(grid, arrays, 1)
+        FedAvg(min(1, 2 * usable_cores() / clients), 0, **everyone).start(grid, arrays, 1)
         started = time.perf_counter()
         arrays = FedAvg(1, 0, **everyone).start(grid, arrays, eager.ROUNDS - 1).arrays
         result = FedAvg(1, 1, **everyone).start(grid, arrays, 1)

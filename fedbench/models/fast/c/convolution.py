@@ -138,11 +138,14 @@ TILE void kernel_rows(int rows, int wide, size n, Shape s, Links links, Ahead *a
                       real *room, real *dw, const Descent *descent, size at) {
     const size width = wide * LANES, together = 2 * WEIGHTS / (s.pixels * width) + 1;
     const Strides step = {1, rows, n * rows, width, n * width, s.taps * s.in};
+    /* On a small map, go through the weights in their order; on a large one, reuse the input. */
+    const size span = s.pixels <= 16 ? s.in : width;
     real *packed = room + n * s.pixels * s.in;
     pack(rows, n, s.outputs, s.out, g, packed);
     for (size i = 0; i < n; i += together)
-    for (size c = 0; c < s.in; c += width)
-    FOR(t, s.taps) {
+    for (size c0 = 0; c0 < s.in; c0 += span)
+    FOR(t, s.taps)
+    for (size c = c0; c < c0 + span; c += width) {
         EACH(pair, (rows * width + 2 * LINE - 1) / (2 * LINE)) fetch(ahead);
         scaled_sums(rows, wide, s, links, t, MIN(together, n - i), step, i == 0, 0,
                     packed + i * rows, room + c * n * s.pixels + i * width, dw + c,
