@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from fedbench.data.prepared import Stream, write_federation
 from fedbench.data.settings import settings
 from fedbench.data.sources.cifar import CIFAR
 from fedbench.errors import InputError
+from fedbench.messages import TRAIN
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.transport import InlineTransport
@@ -45,11 +46,14 @@ class Bench:
         return deal(pool.take(chosen), settings()["c10d03"], self.folder / "c10d03-tenth")
 
     def even(self, clients: int, train: int, test: int, shared: int, zoom: int = 1) -> Path:
-        """Write a federation of equal clients from those images, which may repeat."""
+        """Write a federation of equal clients from those images, which may repeat.
+
+        Client k lacks the class k mod 10.
+        """
         images, random = self.tenth.pooled("train"), np.random.default_rng(0)
 
-        def draw(n: int) -> Stream:
-            own = images.take(random.choice(len(images), n, replace=False))
+        def draw(n: int, lacking: int = -1) -> Stream:
+            own = images.take(random.choice(np.flatnonzero(images.y != lacking), n, replace=False))
             return Stream(own.y, [own.x.repeat(zoom, 2).repeat(zoom, 3)])
 
         known = self.tenth.manifest
@@ -57,7 +61,7 @@ class Bench:
             partition="even", class_names=known.class_names, normalisation=known.normalisation
         )
         out = self.folder / f"even-{clients}-{train}-{zoom}"
-        shards = [(draw(train), draw(test)) for _ in range(clients)]
+        shards = [(draw(train, k % 10), draw(test, k % 10)) for k in range(clients)]
         return write_federation(out, description, shards, draw(shared)).path
 
 
@@ -67,17 +71,26 @@ class Stepped:
     def __init__(self, device: str, **options: Any) -> None:
         experiment = Experiment.load([*options.items()], Console(quiet=True))
         self.strategy = experiment.strategy(experiment.model(with_backbone=True))
-        self.exchanges = self.strategy.strategy.exchanges
+        self._done = 0
         self._manager = InlineTransport(experiment, device).manager
         self._parameters = self.strategy.initialize_parameters(self._manager)
 
-    def fit(self, server_round: int, orders: Mapping[str, Any] = {}) -> None:
-        """Make Flower's round, perhaps with more orders for the clients."""
-        calls = self.strategy.configure_fit(server_round, self._parameters, self._manager)
-        for _, ins in calls:
-            ins.config.update(orders)
+    def train(self) -> None:
+        """Make the exchanges up to and including the next training round."""
+        while self._exchange() != TRAIN:
+            pass
+
+    def finish(self) -> None:
+        """Make those that are left."""
+        while self._done < self.strategy.num_rounds:
+            self._exchange()
+
+    def _exchange(self) -> str:
+        self._done += 1
+        calls = self.strategy.configure_fit(self._done, self._parameters, self._manager)
         if results := [(node, node.fit(ins, None, None)) for node, ins in calls]:
-            self.strategy.aggregate_fit(server_round, results, [])
+            self.strategy.aggregate_fit(self._done, results, [])
+        return self.strategy.strategy.exchange(self._done).phase
 
     def evaluate(self) -> None:
         """Make the final evaluation."""

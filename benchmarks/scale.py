@@ -25,7 +25,7 @@ def measure(bench: Bench) -> None:
 def _client_state(bench: Bench) -> None:
     """Make FedRS's shape: 64 px, 10 clients a round, and 45 MB of momentum for each client."""
     for clients in (135, 1350):
-        dataset, before = bench.even(clients, 10, 2, 100, zoom=2), _unpageable()
+        dataset, before = bench.even(clients, 10, 2, 100, zoom=2), _unpageable() - _own()
         options = {"rounds": 100, "clients_per_round": 10, "momentum": 0.9, "weight_decay": 1e-5}
         peaks = [peak - before for peak in _peaks(_unpageable, bench, dataset, **options)[:-1]]
         early, late = max(peaks[:50]), max(peaks[50:])
@@ -40,10 +40,10 @@ def _many_clients(bench: Bench) -> None:
     runs: dict[int, list[Clocks]] = {135: [], 1000: [], 10_000: []}
     datasets = {clients: bench.even(clients, 20, 2, 100) for clients in runs}
     for clients in (135, 1000, 10_000, 135):
-        options = {"rounds": 100, "clients_per_round": 10, "model": "small-cnn"}
+        options = {"rounds": 100, "clients_per_round": 10, "model": "small-cnn", "momentum": 0.9}
         runs[clients].append(_run(bench, datasets[clients], **options))
-    # The last round also writes the results, which grow with the clients.
-    few, many = (mean(mean(run.rounds[:-1]) for run in runs[k]) for k in (135, 10_000))
+    # The first round warms the workers up, and the last also writes the results.
+    few, many = (mean(mean(run.rounds[1:-1]) for run in runs[k]) for k in (135, 10_000))
     figure = f"{many / few:5.2f}×  {1000 * many:.0f} ms against {1000 * few:.0f} ms with 135"
     show("a round among 10,000 clients", figure, "at most 1.2×", met=many <= 1.2 * few)
     few, many = (runs[k][0].evaluation for k in (1000, 10_000))
@@ -53,12 +53,9 @@ def _many_clients(bench: Bench) -> None:
 
 def _many_replies(bench: Bench) -> None:
     """Watch the server's own memory. The replies wait in Ray's store, which spills to disk."""
-    for clients in (20, 200):
-        dataset, before = bench.even(clients, 10, 2, 100), _own()
-        growth = _peaks(_own, bench, dataset, rounds=2)[0] - before
-        figure = f"{growth / GB:.2f} GB more, for {clients * 0.017:.2f} GB of replies"
-        met = growth < clients * 0.017 * GB / 4 if clients == 200 else None
-        show(f"the server's memory, {clients} replies", figure, "does not hold them", met=met)
+    few, many = (_peaks(_own, bench, bench.even(k, 10, 2, 100), rounds=2)[0] for k in (20, 200))
+    figure = f"{many / GB:.2f} GB against {few / GB:.2f} GB with 20; each has 17 MB"
+    show("the server's memory, 200 replies", figure, "level", met=many - few < 20 * 17e6)
 
 
 def _run(bench: Bench, dataset: Path, *after_round: Callable[[], object], **options: Any) -> Clocks:

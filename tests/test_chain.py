@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedbench import Model
+from fedbench.errors import RunError
 from fedbench.models.architectures import build_model
+from fedbench.models.fast import native
 from fedbench.models.fast.chain import Backward, Chain
 from fedbench.models.fast.narrow import _Block
 from fedbench.models.fast.rewrite import accelerate, full_state
@@ -96,6 +99,26 @@ def looking_ahead(model, x, y):
     return plain(model, x, y) / sum(slope.square().sum() for slope in slopes).sqrt()
 
 
+def with_derived_weights(model, x, y):
+    halves = {name: p / 2 for name, p in model.named_parameters()}
+    return cross_entropy(torch.func.functional_call(model, halves, x), y)
+
+
+def pausing_statistics(model, x, y):
+    first = plain(model, x, y)
+    model.base[0][1].track_running_stats = False
+    second = plain(model, x.flip(3), y)
+    model.base[0][1].track_running_stats = True
+    return first + second
+
+
+def clip_a_gradient(model):
+    def clip(parameter):
+        parameter.grad.clamp_(-1e-3, 1e-3)
+
+    model.base[0][0].weight.register_post_accumulate_grad_hook(clip)
+
+
 def freeze_a_kernel(model):
     model.base[0][0].requires_grad_(False)
 
@@ -124,6 +147,9 @@ def swap_a_layer(model):
         (with_a_teacher, None, {"forward", "descend"}),
         (adversarial, None, {"forward", "descend"}),
         (looking_ahead, None, {"forward", "gradients", "descend"}),
+        (with_derived_weights, None, {"forward", "gradients"}),
+        (pausing_statistics, None, {"forward", "gradients"}),
+        (plain, clip_a_gradient, {"forward", "gradients"}),
         (plain, lambda model: model.head, {"forward"}),
         (plain, freeze_a_kernel, {"forward", "gradients"}),
         (plain, hook_a_gradient, {"forward", "gradients"}),
@@ -188,3 +214,47 @@ def test_in_a_flat_region_the_same_pixel_wins_the_pooling(calls):
     slopes = [torch.autograd.grad(m(x).sum(), (x, *m.parameters())) for m in models]
     torch.testing.assert_close(*slopes)
     assert calls == {"apply"}
+
+
+@pytest.mark.parametrize("name", ["small-cnn", "ResNet18", "simple-cnn"])
+def test_a_second_derivative_is_refused_not_dropped(name):
+    model = accelerate(build_model(name, (3, 32, 32), 3, seed=1), (3, 32, 32))
+    loss = model(torch.randn(2, 3, 32, 32)).sum()
+    with pytest.raises(RunError, match="--fast_path false"):
+        torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+
+
+def test_a_hook_on_all_modules_sees_every_layer():
+    model, seen = accelerate(build_model("small-cnn", (1, 8, 8), 3, seed=1), (1, 8, 8)), []
+    with nn.modules.module.register_module_forward_pre_hook(lambda m, _: seen.append(m)):
+        model(torch.randn(2, 1, 8, 8))
+    assert {*seen} == {*model.modules()}
+
+
+def compare_gradients(name, dtype, tolerance):
+    torch.manual_seed(0)
+    stock = build_model(name, (3, 32, 32), 3, seed=1).to(dtype)
+    fast = accelerate(stock, (3, 32, 32), crop=False)
+    x, y = torch.randn(21, 3, 32, 32, dtype=dtype), torch.randint(3, (21,))
+    ours, theirs = (torch.autograd.grad(plain(m, x, y), [*m.parameters()]) for m in (fast, stock))
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() <= tolerance * b.norm()
+
+
+@pytest.mark.parametrize("name", ["small-cnn", "ResNet18", "simple-cnn"])
+def test_gradients_in_float32(name, calls):
+    """A ReLU whose input rounds to the other side of 0 moves them by far more than rounding."""
+    compare_gradients(name, torch.float32, 0.03)
+    assert calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("macro", ["define", "undef"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 0.03)])
+def test_both_widths_of_vectors_on_any_processor(macro, dtype, tolerance, calls, monkeypatch):
+    switches = f"#undef __AVX__\n#{macro} __AVX512F__\n"
+    monkeypatch.setattr(native, "_SOURCE", switches + native._SOURCE)
+    monkeypatch.setattr(native, "library", cache(native.library.__wrapped__))
+    for name in ("small-cnn", "ResNet18", "simple-cnn"):
+        compare_gradients(name, dtype, tolerance)
+    assert calls == {"forward", "gradients", "apply"}

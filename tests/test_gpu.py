@@ -85,6 +85,7 @@ def test_kernels_are_deterministic_during_a_run_and_only_then():
 def test_the_workers_of_a_gpu_follow_its_memory(memory, workers):
     allocation = Allocation("cuda", 64, ("0", "1"), memory * GIB)
     assert allocation.workers(RunOptions(), 100, need=3 * GIB) == workers
+    assert allocation.workers(RunOptions(), 100) == min(workers, 8)
     assert replace(allocation, cores=2).workers(RunOptions(), 100, need=3 * GIB) == 2
 
 

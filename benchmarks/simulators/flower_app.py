@@ -60,7 +60,7 @@ def client_app(path: str, device: str) -> ClientApp:
     return app
 
 
-def server_app(path: str, clients: int) -> ServerApp:
+def server_app(path: str, device: str, clients: int) -> ServerApp:
     """Return the server's half. An untimed round of a few clients starts the workers."""
     app = ServerApp()
 
@@ -74,7 +74,7 @@ def server_app(path: str, clients: int) -> ServerApp:
         started = time.perf_counter()
         arrays = FedAvg(1, 0, **everyone).start(grid, arrays, eager.ROUNDS - 1).arrays
         result = FedAvg(1, 1, **everyone).start(grid, arrays, 1)
-        eager.score(_loaded(result.arrays, "cpu"), *eager.tensors(path, None))
+        eager.score(_loaded(result.arrays, device), *eager.tensors(path, None))
         accuracy: Any = result.evaluate_metrics_clientapp[1]["accuracy"]
         eager.report(time.perf_counter() - started, accuracy)
 
@@ -88,7 +88,9 @@ def main(path: str, device: str) -> None:
         "client_resources": {"num_cpus": 1, "num_gpus": 0.25 * (device == "cuda")},
         "init_args": {"num_cpus": cores, "include_dashboard": False},
     }
-    run_simulation(server_app(path, clients), client_app(path, device), clients, "ray", backend)
+    run_simulation(
+        server_app(path, device, clients), client_app(path, device), clients, "ray", backend
+    )
 
 
 if __name__ == "__main__":

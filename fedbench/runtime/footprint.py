@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedbench.runtime.experiment import Experiment
-from fedbench.runtime.resources import USUAL_FOOTPRINT, Allocation
+from fedbench.runtime.resources import Allocation
 from fedbench.training.workspace import FEATURE_BATCH
 
 #: A process's CUDA context, and the workspaces of cuDNN and cuBLAS.
@@ -13,10 +13,10 @@ _CONTEXT = 3 * 2**29
 _COPIES = 10
 
 
-def footprint(experiment: Experiment, allocation: Allocation) -> int:
+def footprint(experiment: Experiment, allocation: Allocation) -> int | None:
     """Return a generous number of bytes, from one blank input's way through the model."""
     if not allocation.gpu_memory:
-        return USUAL_FOOTPRINT
+        return None
     model, manifest = experiment.model().eval(), experiment.federation.manifest
     x = model.head.weight.new_zeros(1, *manifest.input_shape)
     maps = [x.nbytes]

@@ -12,7 +12,8 @@ import torch
 from fedbench.config import RunOptions
 from fedbench.errors import InputError
 
-#: Workers on one GPU: the most, and where its memory is unknown. Not yet tuned on a GPU.
+#: Workers on one GPU: the most, and the most where its memory or their need is unknown.
+#: Not yet tuned on a GPU.
 MOST_PER_GPU, USUAL_PER_GPU = 8, 4
 #: The bytes of a GPU that a worker is taken to need where its work is unknown.
 USUAL_FOOTPRINT = 3 * 2**30
@@ -36,11 +37,13 @@ class Allocation:
         memory = min((torch.cuda.get_device_properties(i).total_memory for i in used), default=0)
         return cls(device, usable_cores(), tuple(visible_gpus()[i] for i in used), memory)
 
-    def workers(self, options: RunOptions, num_clients: int, need: int = USUAL_FOOTPRINT) -> int:
+    def workers(self, options: RunOptions, num_clients: int, need: int | None = None) -> int:
         """Return how many clients compute at once, if each takes `need` bytes of a GPU."""
         fit = max(1, self.cores // options.threads)
         if self.gpus:
-            each = min(MOST_PER_GPU, self.gpu_memory // need) if self.gpu_memory else USUAL_PER_GPU
+            each = MOST_PER_GPU if need and self.gpu_memory else USUAL_PER_GPU
+            if self.gpu_memory:
+                each = min(each, self.gpu_memory // (need or USUAL_FOOTPRINT))
             fit = max(len(self.gpus), min(fit, each * len(self.gpus)))
         return min(options.workers or (1 if self.device == "mps" else fit), num_clients)
 

@@ -35,7 +35,12 @@ class Spool:
                 self._held += size
                 return ArrayParameters.of(arrays)
             places = [(array.shape, array.dtype, self._append(array)) for array in arrays]
-        return ArrayParameters(lambda: [np.ndarray(s, t, self._mapped, at) for s, t, at in places])
+
+        def fetch() -> list[Array]:
+            assert self._mapped is not None
+            return [np.ndarray(shape, kind, self._mapped, start) for shape, kind, start in places]
+
+        return ArrayParameters(fetch)
 
     def close(self) -> None:
         """Take no more, and map the file, read-only."""

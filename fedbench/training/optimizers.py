@@ -74,9 +74,14 @@ class SGD(Optimizer):
         #: The momentum of each parameter, from its first step on.
         self.buffers: dict[Tensor, Tensor] = {}
         self._postponed: list[Backward] = []
+        #: Whether somebody else's hook waits for the gradients.
+        self._watched = False
 
     def minimise(self, loss: Tensor, trained: list[Tensor]) -> None:
         """Let a chain take its own step, if its gradient is all there is to its parameters'."""
+        if self._watched:
+            super().minimise(loss, trained)
+            return
         try:
             with postponed(self._postponed):
                 loss.backward(inputs=trained)  # type: ignore[no-untyped-call]
@@ -110,6 +115,7 @@ class SGD(Optimizer):
                 self._apply([kernel])
                 kernel.grad = None
 
+        self._watched = any(p._post_accumulate_grad_hooks for p in self.parameters)
         with ExitStack() as hooks:
             for p in self.parameters:
                 if p.requires_grad and p.is_cpu and p.ndim == 4 and p.numel() >= _LARGE:

@@ -11,14 +11,18 @@ from fedbench.models.fast import narrow, native
 from fedbench.models.fast.chain import Chain, Unit
 
 #: What a chain takes from its layers besides their tensors.
-_SETTINGS = ("momentum", "eps", "kernel_size", "stride", "padding", "dilation", "ceil_mode")
+_SETTINGS = (
+    *("momentum", "eps", "track_running_stats"),
+    *("kernel_size", "stride", "padding", "padding_mode", "dilation", "ceil_mode"),
+)
 _CHAINS: WeakKeyDictionary[nn.Module, tuple[list[Any], Chain | None]] = WeakKeyDictionary()
 
 
 def is_watched(layer: nn.Module) -> bool:
     """Whether a hook expects to see this layer called."""
-    forward = layer._forward_hooks or layer._forward_pre_hooks or all_modules._global_forward_hooks
-    return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    backward = layer._backward_hooks or layer._backward_pre_hooks
+    return bool(forward or backward or all_modules._has_any_global_hook())  # type: ignore[no-untyped-call]
 
 
 def chain_of(backbone: nn.Module, units: Callable[[], list[Unit]], x: Tensor) -> Chain | None:
@@ -34,7 +38,7 @@ def chain_of(backbone: nn.Module, units: Callable[[], list[Unit]], x: Tensor) ->
             return None
         own = vars(layer)
         layers += own["_modules"].values()
-        state += id(layer), *map(own.get, _SETTINGS)
+        state += type(layer), *map(own.get, _SETTINGS)
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             state += () if tensor is None else (id(tensor), tensor.data_ptr())
     if backbone not in _CHAINS or _CHAINS[backbone][0] != state:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from fedbench.models.fast import native
 from fedbench.models.fast.conv import LiveConv2d, is_plain, taps_of
+from fedbench.models.fast.first_order import first_order
 from fedbench.models.fast.native import addresses, fields
 from fedbench.models.fast.norm import MOST_CHANNELS, FusedNorm
 
@@ -214,12 +214,12 @@ class _Run(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, record, *parameters = ctx.saved_tensors
         backward = Backward(ctx.chain, x, record, grad.contiguous(memory_format=_LAST))
         passes = _POSTPONED.get()
-        if passes is None or any(p._backward_hooks for p in ctx.chain.parameters):
+        if passes is None or any(not p.is_leaf or p._backward_hooks for p in ctx.chain.parameters):
             return None, None, *backward.gradients()
         passes.append(backward)
         return (None,) * (2 + len(parameters))

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from fedbench.models.fast.first_order import first_order
 from fedbench.models.fast.taps import Taps
 
 # PyTorch sends float32 products to MKL, which runs at half of oneDNN's speed on AMD processors.
@@ -88,7 +88,7 @@ class _Convolve(torch.autograd.Function):
         return _as_maps(output, n, taps.rows.outputs, taps.columns.outputs).detach()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         patches, matrix = ctx.saved_tensors
         (n, channels, *size), (outputs, _, *window) = ctx.shapes

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from fedbench.models.fast import native
 from fedbench.models.fast.conv import is_plain
+from fedbench.models.fast.first_order import first_order
 from fedbench.models.fast.native import addresses
 
 #: With more channels, the stock convolution fills its vectors.
@@ -61,7 +61,7 @@ class _Block(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         kernel, record = ctx.saved_tensors
         dx = grad.new_empty(ctx.shape) if ctx.needs_input_grad[0] else None

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fedbench.models.fast import compiler
 from fedbench.models.fast.c import chain, convolution, narrow, normalisation, vectors
+from fedbench.models.fast.first_order import first_order
 from fedbench.models.fast.taps import Taps
 
 _LAST = torch.channels_last
@@ -117,7 +117,7 @@ class _Convolve(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (x, kernel), grad = ctx.saved_tensors, grad.contiguous(memory_format=_LAST)
         dx = torch.empty_like(x) if ctx.needs_input_grad[0] else None

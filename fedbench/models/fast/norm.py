@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from fedbench.models.fast.first_order import first_order
 from fedbench.models.fast.native import addresses, library
 
 _LAST = torch.channels_last
@@ -61,7 +61,7 @@ class _Normalise(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         z, y, weight, moments = ctx.saved_tensors
         grad, passed = grad.contiguous(memory_format=_LAST), ctx.needs_input_grad[1]
