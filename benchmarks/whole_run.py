@@ -49,6 +49,9 @@ def measure(bench: Bench) -> None:
     show_ratio("its evaluation", evaluation, mean(run.evaluation for run in ours), 10)
     share = 1 - mean(run.compute for run in ours) / whole
     show("all but clients' own compute", f"{share:6.1%}", "under 10%", met=share < 0.1)
+    full = bench.even(20, 2025, 675, 3000)
+    run = clocked_run(dataset=full, output_root=bench.folder, rounds=1, device=bench.device)
+    show("  in one round with clients of full size", f"{1 - run.compute / run.seconds:6.1%}")
 
 
 def _fedbench(bench: Bench) -> Clocks:
