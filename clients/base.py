@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -261,9 +262,9 @@ class Client(NumPyClient):
     def _serving(self, download: Bundle) -> Iterator[None]:
         self._orders = download.scalars
         tag = str(self._orders[Key.LOAD])
-        self._state = PrivateState(
-            lambda: self._store.load(self.client_id, tag) if tag else Bundle()
-        )
+        # No closure over `self`: that cycle would keep a model's worth of state after the message.
+        load = partial(self._store.load, self.client_id, tag)
+        self._state = PrivateState(load if tag else Bundle)
         self._generators: dict[str, torch.Generator] = {}
         #: The training steps that it has taken for this message.
         self.steps_taken = 0

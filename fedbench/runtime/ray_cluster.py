@@ -95,11 +95,12 @@ def _import_ray() -> Any:
 def _start(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> None:
     import ray
 
-    # What does not fit is spilled to disk.
+    # What does not fit is spilled to disk, each object to a file of its own: in a shared file, a
+    # client's lasting state would keep the space of passing replies.
     store = max(_SMALLEST_STORE, min(store_bytes, psutil.virtual_memory().available // 4))
     for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-    with environment({"HOME": str(home), **visible}), _own_sigterm_handler():
+    with environment({"HOME": str(home), "RAY_max_fused_object_count": "1", **visible}), _own_sigterm_handler():
         try:
             ray.init(
                 address="local",

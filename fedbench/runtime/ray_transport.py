@@ -85,7 +85,7 @@ class RayTransport(DirectTransport):
                 raise InputError(f"Ray has {found:g} {kind}s, too few for --workers {workers}")
         actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_Actor)
         self._folder = experiment.folder.client_states
-        # States that are newer than the last resume point, or were used since.
+        # States that are newer than the last resume point.
         self._states: dict[tuple[int, str], Reference] = {}
         self._downloads: dict[int, tuple[Parameters, Reference]] = {}
         self._putting = threading.Lock()
@@ -131,10 +131,11 @@ class RayTransport(DirectTransport):
         self._states = {key: ref for key, ref in self._states.items() if tags.get(key[0]) == key[1]}
 
     def persist(self, tags: Mapping[int, str], store: FolderStore) -> None:
-        """Write out the states that are not yet in the run's folder."""
+        """Write out the states that are not yet in the run's folder, and let Ray forget them."""
         for key in tags.items():
             if not (path := store.path(*key)).exists():
                 write_bundle(path, self._pool.wait(self._states[key]), durable=False)
+            self._states.pop(key, None)
         super().persist(tags, store)
 
     def close(self) -> None:
@@ -154,5 +155,5 @@ class RayTransport(DirectTransport):
 
     def _state(self, client_id: int, tag: str) -> Reference:
         if tag and (client_id, tag) not in self._states:
-            self._states[client_id, tag] = ray.put(self._folder.load(client_id, tag))
+            return ray.put(self._folder.load(client_id, tag))
         return self._states.get((client_id, tag))
