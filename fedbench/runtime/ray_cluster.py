@@ -100,7 +100,10 @@ def _start(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> No
     store = max(_SMALLEST_STORE, min(store_bytes, psutil.virtual_memory().available // 4))
     for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-    with environment({"HOME": str(home), "RAY_max_fused_object_count": "1", **visible}), _own_sigterm_handler():
+    with (
+        environment({"HOME": str(home), "RAY_max_fused_object_count": "1", **visible}),
+        _own_sigterm_handler(),
+    ):
         try:
             ray.init(
                 address="local",
