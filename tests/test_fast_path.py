@@ -160,24 +160,16 @@ def test_fused_batch_norm(form, dtype, tolerance, shape):
     for parameter in stock.parameters():
         nn.init.normal_(parameter)
     ours.load_state_dict(stock.state_dict())
-    x, other = (torch.randn(shape, dtype=dtype).to(memory_format=torch.channels_last) for _ in "xo")
-    x, other = (x + 100).requires_grad_(), other.requires_grad_()
-    for added, relu in product([False, True], repeat=2):
-        plain = stock(x) + (other if added else 0)
-        outputs = plain.relu() if relu else plain, ours(x, other if added else None, relu=relu)
-        assert ("Normalise" in outputs[1].grad_fn.name()) == (form == "native")
-        results = [
-            [
-                y,
-                *torch.autograd.grad(
-                    y.sin().sum(), (x, other, *m.parameters()), materialize_grads=True
-                ),
-            ]
-            for y, m in zip(outputs, (stock, ours), strict=True)
-        ]
-        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    x = (torch.randn(shape, dtype=dtype) + 100).to(memory_format=torch.channels_last)
+    outputs = stock(x.requires_grad_()), ours(x)
+    assert ("Normalise" in outputs[1].grad_fn.name()) == (form == "native")
+    results = [
+        [y, *torch.autograd.grad(y.sin().sum(), (x, *m.parameters()))]
+        for y, m in zip(outputs, (stock, ours), strict=True)
+    ]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
-    assert ours(x * torch.nan, relu=True).isnan().all()
+    assert ours(x * torch.nan).isnan().all()
 
 
 class Awkward(nn.Module):

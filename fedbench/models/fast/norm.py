@@ -1,4 +1,4 @@
-"""BatchNorm in training by our own C kernels, together with the sum and the ReLU that follow it."""
+"""BatchNorm in training by our own C kernels, for layers outside a chain."""
 
 from typing import Any
 
@@ -13,16 +13,14 @@ MOST_CHANNELS = 2**14  # The kernels keep their sums on the stack.
 
 
 class FusedNorm(nn.BatchNorm2d):
-    """An affine `nn.BatchNorm2d` with running statistics, which can also add and rectify."""
+    """An affine `nn.BatchNorm2d` with running statistics."""
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, *, relu: bool = False) -> Tensor:
-        """Return the normalised x, plus any `residual`, and rectified on request."""
-        if self._is_native(x) and (residual is None or _alike(x, residual)):
-            fused: Tensor = _Normalise.apply(x, residual, self.weight, self.bias, self, relu)
-            return fused
-        y = super().forward(x)
-        y = y if residual is None else y + residual
-        return y.relu() if relu else y
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the normalised x."""
+        if not self._is_native(x):
+            return super().forward(x)
+        y: Tensor = _Normalise.apply(x, self.weight, self.bias, self)
+        return y
 
     def _is_native(self, x: Tensor) -> bool:
         weight, counting = self.weight, self.training and self.track_running_stats
@@ -35,43 +33,26 @@ class FusedNorm(nn.BatchNorm2d):
         return laid_out and torch.get_num_threads() == 1 and library(x.dtype) is not None
 
 
-def _alike(x: Tensor, other: Tensor) -> bool:
-    same = (other.shape, other.dtype, other.device) == (x.shape, x.dtype, x.device)
-    return same and other.is_contiguous(memory_format=_LAST)
-
-
 class _Normalise(torch.autograd.Function):
+    """The kernels can also add a residual and rectify, which only a chain asks of them."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        z: Tensor,
-        residual: Tensor | None,
-        weight: Tensor,
-        bias: Tensor,
-        layer: FusedNorm,
-        relu: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, z: Tensor, weight: Tensor, bias: Tensor, layer: FusedNorm) -> Tensor:
         channels = z.shape[1]
         y, moments = torch.empty_like(z), z.new_empty(2 * channels)
         running = layer.running_mean, layer.running_var, layer.num_batches_tracked
-        places = addresses(z, residual, weight, bias, *running, y, moments)
+        places = addresses(z, None, weight, bias, *running, y, moments)
         ctx.sizes = z.numel() // channels, channels
-        library(z.dtype).normalise(*ctx.sizes, relu, layer.momentum, layer.eps, *places)
-        ctx.save_for_backward(z, y if relu else None, weight, moments)
+        library(z.dtype).normalise(*ctx.sizes, 0, layer.momentum, layer.eps, *places)
+        ctx.save_for_backward(z, weight, moments)
         return y
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        z, y, weight, moments = ctx.saved_tensors
-        grad, passed = grad.contiguous(memory_format=_LAST), ctx.needs_input_grad[1]
-        results = (
-            torch.empty_like(z),
-            torch.empty_like(z) if passed else None,
-            torch.empty_like(weight),
-            torch.empty_like(weight),
-        )
-        library(z.dtype).normalise_back(
-            *ctx.sizes, *addresses(grad, z, y, weight, moments, *results)
-        )
-        return *results, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        z, weight, moments = ctx.saved_tensors
+        grad = grad.contiguous(memory_format=_LAST)
+        dz, dweight, dbias = map(torch.empty_like, (z, weight, weight))
+        places = addresses(grad, z, None, weight, moments, dz, None, dweight, dbias)
+        library(z.dtype).normalise_back(*ctx.sizes, *places)
+        return dz, dweight, dbias, None
