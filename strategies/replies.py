@@ -8,8 +8,8 @@ import torch
 from flwr.common import FitRes
 
 from fedbench.errors import RoundError, RunError, listing
-from fedbench.messages import Arrays, Bundle
-from fedbench.parameters import arrays_of
+from fedbench.messages import Array, Arrays, Bundle
+from fedbench.parameters import arrays_of, stand_ins
 from fedbench.training.tensors import view
 
 __all__ = ["Reply", "average"]
@@ -39,7 +39,10 @@ class Reply:
     @property
     def upload(self) -> Bundle:
         """What the client sent."""
-        arrays, scalars = arrays_of(self.result.parameters), self.result.metrics
+        return self._named(arrays_of(self.result.parameters))
+
+    def _named(self, arrays: list[Array]) -> Bundle:
+        scalars = self.result.metrics
         if self.names is None:
             return Bundle.unpack(arrays, scalars)
         if len(arrays) != len(self.names):
@@ -51,7 +54,7 @@ def check_shapes(replies: Sequence[Reply], state: Bundle, when: object) -> None:
     """Refuse an array that the server has in another shape. A sum would broadcast it."""
     for reply in replies:
         try:
-            for group, arrays in reply.upload.groups.items():
+            for group, arrays in reply._named(stand_ins(reply.result.parameters)).groups.items():
                 for name in arrays.keys() & state.groups.get(group, {}).keys():
                     theirs, ours = list(arrays[name].shape), list(state[group][name].shape)
                     if theirs != ours:

@@ -52,6 +52,7 @@ def assert_stopped_and_resumable(options, status):
             "raise", "flower", "KeyError: 'a bug in the plug-in'\nTraceback", marks=pytest.mark.slow
         ),
         ("nan", "inline", "its model[head.bias] is not finite"),
+        ("shape", "ray", "its model[head.bias] has the shape [1], not [10]"),
         ("disk", "inline", "[Errno 28] No space left on device"),
         ("memory", "inline", "out of memory; lower --workers"),
     ],

@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from fedbench.errors import InputError, RunError
 from fedbench.messages import Array, Bundle, Key, Scalar
-from fedbench.parameters import ArrayParameters, arrays_of
+from fedbench.parameters import ArrayParameters, arrays_of, outline_of
 from fedbench.runtime.actor_pool import LOSSES, ActorPool
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.process import repeatable
@@ -67,7 +67,7 @@ class _Actor:
             if method == "evaluate":
                 return client.evaluate(arrays, config), None, None
             upload, num_samples, scalars = client.fit(arrays, config)
-        return (num_samples, scalars), upload, store.saved
+        return (outline_of(upload), num_samples, scalars), upload, store.saved
 
 
 class RayTransport(DirectTransport):
@@ -120,10 +120,10 @@ class RayTransport(DirectTransport):
                 raise RunError(str(error)) from error
         if method != "fit":
             return answer
-        num_samples, scalars = answer
+        outline, num_samples, scalars = answer
         if Key.SAVE in scalars:
             self._states[client_id, scalars[Key.SAVE]] = saved
-        return ArrayParameters(lambda: ray.get(arrays)), num_samples, scalars
+        return ArrayParameters(lambda: ray.get(arrays), outline), num_samples, scalars
 
     def commit(self, tags: Mapping[int, str]) -> None:
         """Release the downloads, and the states that were replaced or not accepted."""

@@ -7,7 +7,7 @@ from flwr.common import Parameters
 from fedbench.messages import Bundle, Scalar
 from fedbench.models.fast.rewrite import dead_counts
 from fedbench.models.model import Model
-from fedbench.parameters import arrays_of
+from fedbench.parameters import stand_ins
 from fedbench.storage.resume import Progress
 
 Payload = tuple[Parameters, Mapping[str, Scalar]]
@@ -42,7 +42,7 @@ class Traffic:
     def _sizes(self, payloads: Sequence[Payload]) -> tuple[int, int]:
         sent = full = 0
         for parameters, scalars in payloads:
-            for arrays in Bundle.unpack(arrays_of(parameters), scalars).groups.values():
+            for arrays in Bundle.unpack(stand_ins(parameters), scalars).groups.values():
                 for name, array in arrays.items():
                     sent += array.nbytes
                     full += array.nbytes * self._dead.get(name, 1)
