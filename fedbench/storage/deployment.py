@@ -25,7 +25,7 @@ from fedbench.messages import Array, Arrays, Bundle
 from fedbench.models.fast.rewrite import full_state
 from fedbench.models.model import Model
 from fedbench.storage import tensor_files
-from fedbench.training.tensors import tensors_of, to_array, to_tensor, view
+from fedbench.training.tensors import moved, tensors_of, to_array, to_tensor, view
 
 FORMAT_VERSION = 1
 VIEWS = ("local", "global")
@@ -35,7 +35,7 @@ def describe_predictor(model: Model, heads: Heads, download: Bundle) -> Bundle:
     """Pack a client's predictor for the server, without the arrays that came from there."""
     known, upload = _by_name(download), Bundle()
     layout: dict[str, Any] = {"multilayer": heads.multilayer}
-    parts = {"backbone": model.base.state_dict(prefix="base.")}
+    parts = {"backbone": moved(model.base.state_dict(prefix="base."), "cpu")}
     for name, head in zip(VIEWS, (heads.local, heads.global_test or heads.local), strict=True):
         parts[name] = head.tensors
         numbers = {key: value for key, value in vars(head).items() if key not in head.tensors}

@@ -10,7 +10,7 @@ from torch.optim.sgd import sgd
 
 from fedbench.messages import Arrays
 from fedbench.models.fast.chain import Backward, postponed
-from fedbench.training.tensors import to_array, view
+from fedbench.training.tensors import arrays_from, moved, view
 
 #: Below this many weights, a call of its own costs a kernel more than the cache saves.
 _LARGE = 2**15
@@ -51,6 +51,10 @@ class Optimizer(ABC):
     @abstractmethod
     def recall(self, memory: Arrays) -> None:
         """Go on from `memory`."""
+
+    def _near(self, memory: Arrays) -> dict[str, Tensor]:
+        device = self.parameters[0].device if self.parameters else "cpu"
+        return moved({name: view(array) for name, array in memory.items()}, device)
 
     def _apply(self, parameters: list[Tensor]) -> None:
         gradients = [p.grad for p in parameters if p.grad is not None]
@@ -125,13 +129,13 @@ class SGD(Optimizer):
     def memory(self) -> Arrays:
         """Return the momentum, by the parameters' positions."""
         buffers = map(self.buffers.get, self.parameters)
-        return {str(i): to_array(buffer) for i, buffer in enumerate(buffers) if buffer is not None}
+        return arrays_from({str(i): v for i, v in enumerate(buffers) if v is not None})
 
     def recall(self, memory: Arrays) -> None:
         """Go on from `memory`."""
-        for position, array in memory.items():
+        for position, value in self._near(memory).items():
             parameter = self.parameters[int(position)]
-            self.buffers[parameter] = torch.empty_like(parameter).copy_(view(array))
+            self.buffers[parameter] = torch.empty_like(parameter).copy_(value)
 
     def _update(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None:
         buffers = [self.buffers.get(parameter) for parameter in parameters]
@@ -168,17 +172,17 @@ class Adam(Optimizer):
     def memory(self) -> Arrays:
         """Return the moments and step counts, by the parameters' positions."""
         states = enumerate(self._adam.state.get(p, {}) for p in self.parameters)
-        return {f"{i}.{key}": to_array(v) for i, state in states for key, v in state.items()}
+        return arrays_from({f"{i}.{k}": v for i, state in states for k, v in state.items()})
 
     def recall(self, memory: Arrays) -> None:
         """Go on from `memory`."""
-        for name, array in memory.items():
+        for name, stored in self._near(memory).items():
             position, key = name.split(".")
             parameter = self.parameters[int(position)]
             if key == "step":
-                value = torch.tensor(array).to(parameter.device if self._fused else "cpu")
+                value = stored.to(parameter.device if self._fused else "cpu", copy=True)
             else:
-                value = torch.empty_like(parameter).copy_(view(array))
+                value = torch.empty_like(parameter).copy_(stored)
             self._adam.state[parameter][key] = value
 
     def _update(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None:

@@ -101,7 +101,14 @@ class Workspace:
         if not self._fast:
             return Extractor(self.model, fast=False, multilayer=multilayer)
         weights, last = list(self.model.base.state_dict().values()), self._last
-        if last is None or last[0] != multilayer or not all(map(torch.equal, weights, last[1])):
+        if last is None or last[0] != multilayer or not _equal(weights, last[1]):
             extractor = Extractor(self.model, fast=True, multilayer=multilayer)
             last = self._last = multilayer, [tensor.clone() for tensor in weights], extractor
         return last[2]
+
+
+def _equal(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    if all(tensor.is_cpu for tensor in ours):
+        return all(map(torch.equal, ours, theirs))
+    # One answer for all, since the host waits for each.
+    return not torch.stack([(a != b).any() for a, b in zip(ours, theirs, strict=True)]).any()
