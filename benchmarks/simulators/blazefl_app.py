@@ -1,4 +1,4 @@
-"""BlazeFL's own FedAvg on its thread pool. It needs `pip install blazefl[contrib]`."""
+"""BlazeFL's own FedAvg on its thread pool. It needs `pip install blazefl[contrib]==2.0.3`."""
 
 import copy
 import sys
