@@ -13,6 +13,7 @@ import numpy as np
 from fedbench.data.federation import Description, Federation
 from fedbench.data.prepare import deal
 from fedbench.data.prepared import Stream, write_federation
+from fedbench.data.samples import Samples
 from fedbench.data.settings import settings
 from fedbench.data.sources.cifar import CIFAR
 from fedbench.errors import InputError
@@ -45,6 +46,23 @@ class Bench:
         chosen = np.concatenate([random.permutation(own)[:IMAGES_PER_CLASS] for own in members])
         return deal(pool.take(chosen), settings()["c10d03"], self.folder / "c10d03-tenth")
 
+    @cached_property
+    def tenfold(self) -> Path:
+        """The same clients with each image ten times, which is the work of c10d03 itself."""
+
+        def repeated(samples: Samples) -> Stream:
+            return Stream(np.tile(samples.y, 10), [samples.x] * 10)
+
+        tenth, ids = self.tenth, range(self.tenth.manifest.num_clients)
+        shards = [
+            (repeated(tenth.shard(k, "train")), repeated(tenth.shard(k, "test"))) for k in ids
+        ]
+        return self._write("tenfold", shards, repeated(tenth.global_test()))
+
+    def on_cpu(self, target: float | None) -> float | None:
+        """Return a target that says nothing of a GPU."""
+        return target if self.device == "cpu" else None
+
     def even(self, clients: int, train: int, test: int, shared: int, zoom: int = 1) -> Path:
         """Write a federation of equal clients from those images, which may repeat.
 
@@ -56,13 +74,15 @@ class Bench:
             own = images.take(random.choice(np.flatnonzero(images.y != lacking), n, replace=False))
             return Stream(own.y, [own.x.repeat(zoom, 2).repeat(zoom, 3)])
 
+        shards = [(draw(train, k % 10), draw(test, k % 10)) for k in range(clients)]
+        return self._write(f"even-{clients}-{train}-{zoom}", shards, draw(shared))
+
+    def _write(self, name: str, shards: list[tuple[Stream, Stream]], shared: Stream) -> Path:
         known = self.tenth.manifest
         description = Description(
-            partition="even", class_names=known.class_names, normalisation=known.normalisation
+            partition=name, class_names=known.class_names, normalisation=known.normalisation
         )
-        out = self.folder / f"even-{clients}-{train}-{zoom}"
-        shards = [(draw(train, k % 10), draw(test, k % 10)) for k in range(clients)]
-        return write_federation(out, description, shards, draw(shared)).path
+        return write_federation(self.folder / name, description, shards, shared).path
 
 
 class Stepped:

@@ -28,6 +28,6 @@ def measure(bench: Bench) -> None:
                 Stepped(bench.device, **options, algorithm=method, fast_path=on, goal=next(goals))
                 for on in (False, True)
             )
-            show_ratio(method, *in_turns(TURNS, plain.train, fast.train), TARGET)
+            show_ratio(method, *in_turns(TURNS, plain.train, fast.train), bench.on_cpu(TARGET))
             rest, evaluation = seconds(fast.finish), seconds(fast.evaluate)
             show("", f"        then {rest:.2f} s, and {evaluation:.2f} s to evaluate")

@@ -34,10 +34,9 @@ def measure(bench: Bench) -> None:
         for name, side, batch, momentum, decay, target in CASES:
             data = interpolate(x, side).to(bench.device), y.to(bench.device)
             eager, ours, product = _time(name, *data, batch, momentum, decay)
-            show_ratio(
-                f"{name}, {side} px, batch {batch}, momentum {momentum}", eager, ours, target
-            )
-            if target == 4:
+            what = f"{name}, {side} px, batch {batch}, momentum {momentum}"
+            show_ratio(what, eager, ours, bench.on_cpu(target))
+            if bench.on_cpu(target) == 4:
                 rate = 2 * 1024**3 / product
                 share = USEFUL_FLOP / rate / ours
                 figure = f"{share:5.0%}   of sgemm's {rate / 1e9:.0f} GFLOP/s"

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import closing
 from importlib.util import find_spec
+from pathlib import Path
 from statistics import mean
 
 from benchmarks.clocked import Clocks, clocked_run
@@ -32,44 +33,46 @@ BASELINES = {
 
 def measure(bench: Bench) -> None:
     """Print each run, then the ratios of the means."""
-    ours, theirs = [_fedbench(bench)], dict[str, list[dict[str, float]]]()
+    tenth, target = bench.tenth.path, 6 if bench.device == "cpu" else 8
+    ours, theirs = [_fedbench(bench, tenth)], dict[str, list[dict[str, float]]]()
     for name, (program, package) in [*BASELINES.items()] * bench.repeats:
         if find_spec(package) is None:
             show(f"  {name}", "not installed")
             continue
-        theirs.setdefault(name, []).append(result := _baseline(bench, program))
+        theirs.setdefault(name, []).append(result := _baseline(bench, program, tenth))
         show(f"  {name}", f"{result['seconds']:5.1f} s, Local {result['local_test_acc']:.1%}")
-        ours.append(_fedbench(bench))
+        ours.append(_fedbench(bench, tenth))
     whole = mean(run.seconds for run in ours)
     others = {name: mean(run["seconds"] for run in runs) for name, runs in theirs.items()}
-    show_ratio(f"against {REFERENCE}", others.pop(REFERENCE), whole, 6)
+    show_ratio(f"against {REFERENCE}", others.pop(REFERENCE), whole, target)
     for name, seconds in others.items():
-        show_ratio(f"against {name}", seconds, whole, 3)
-    evaluation = mean(run["evaluation"] for run in theirs[REFERENCE])
-    show_ratio("its evaluation", evaluation, mean(run.evaluation for run in ours), 10)
-    share = 1 - mean(run.compute for run in ours) / whole
-    show("all but clients' own compute", f"{share:6.1%}", "under 10%", met=share < 0.1)
-    full = bench.even(20, 2025, 675, 3000)
-    run = clocked_run(dataset=full, output_root=bench.folder, rounds=1, device=bench.device)
-    show("  in one round with clients of full size", f"{1 - run.compute / run.seconds:6.1%}")
+        show_ratio(f"against {name}", seconds, whole, bench.on_cpu(3))
+    evaluations = [run["evaluation"] for run in theirs[REFERENCE]], [r.evaluation for r in ours]
+    show_ratio("its evaluation", mean(evaluations[0]), mean(evaluations[1]), bench.on_cpu(10))
+    full = _fedbench(bench, bench.tenfold)
+    if bench.device == "cpu":
+        share = 1 - mean(run.compute for run in ours) / whole
+        show("all but clients' own compute", f"{share:6.1%}", "under 10%", met=share < 0.1)
+        show("  at full size", f"{1 - full.compute / full.seconds:6.1%}")
+    else:  # On a CPU, this baseline would take most of an hour.
+        reference = _baseline(bench, BASELINES[REFERENCE][0], bench.tenfold)
+        show_ratio("against that loop at full size", reference["seconds"], full.seconds, target)
 
 
-def _fedbench(bench: Bench) -> Clocks:
-    run = clocked_run(
-        dataset=bench.tenth.path, output_root=bench.folder, rounds=ROUNDS, device=bench.device
-    )
+def _fedbench(bench: Bench, dataset: Path) -> Clocks:
+    run = clocked_run(dataset=dataset, output_root=bench.folder, rounds=ROUNDS, device=bench.device)
     show("  fedbench", f"{run.seconds:5.1f} s, Local {run.local_accuracy:.1%}")
     return run
 
 
-def _baseline(bench: Bench, program: str) -> dict[str, float]:
+def _baseline(bench: Bench, program: str, dataset: Path) -> dict[str, float]:
     """Run it in a fresh process, with the switches that keep Ray and Flower on this machine."""
     home, result = make_scratch_home(), bench.folder / f"{program}.json"
     variables = {"HOME": str(home), "RAY_TMPDIR": str(home), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, *_launcher(bench, program), "-m", f"benchmarks.simulators.{program}"]
     with closing(Keeper(home)):
         done = subprocess.run(
-            [*command, bench.tenth.path, bench.device, result],
+            [*command, dataset, bench.device, result],
             env={**os.environ, **QUIET, **variables},
             capture_output=True,
             text=True,
