@@ -9,6 +9,7 @@ where h is the mean squared distance between the distinct rows of X and Y pooled
 """
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -177,7 +178,8 @@ class HPFLClient(FedAvgClient):
             tile=options.hpfl_mmd_block_size,
         )
         local = replace(store, order_seed=stream_seed(options.hpfl_query_seed, f"local:{k}", 0))
-        return Heads(local, global_test=store, train_loss=Affine(store.weight[k], store.bias[k]))
+        own = json.loads(str(download.scalars["owners"])).index(k)
+        return Heads(local, store, train_loss=Affine(store.weight[own], store.bias[own]))
 
     def _stream(self, name: str) -> torch.Generator:
         return torch.Generator().manual_seed(stream_seed(self.seed, name, self.client_id))

@@ -1,5 +1,6 @@
 """HPFL: the server stores every client's plug-in and marker, and averages nothing."""
 
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,7 +47,8 @@ class HPFL(HeadStrategy):
     options: StoreOptions
 
     def after_statistics(self, replies: Sequence[Reply]) -> None:
-        """Fill the store, in client order."""
+        """Fill the store, in client order. A client that was away has no place in it."""
+        self.state.scalars["owners"] = json.dumps([reply.client_id for reply in replies])
         plugins = [reply.upload["plugin"] for reply in replies]
         self.state["store"] = {
             "weight": np.stack([plugin["weight"] for plugin in plugins]),
