@@ -37,8 +37,8 @@ def distillation(weak: Tensor, strong: Tensor, y: Tensor, temperature: float) ->
 
 def on_bytes(x: Tensor, given: Normalisation | None, *steps: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply `steps` to the bytes of a normalised batch. Unknown data is taken to lie in [−1, 1]."""
-    moments = x.new_tensor([given.mean, given.std] if given else [[0.5], [0.5]])
-    mean, std = moments[..., None, None].unbind()
+    moments = torch.tensor([given.mean, given.std] if given else [[0.5], [0.5]], dtype=x.dtype)
+    mean, std = moments.to(x.device, non_blocking=True)[..., None, None].unbind()
     image = (255 * (x * std + mean).clamp(0, 1)).round().to(torch.uint8)
     for step in steps:
         image = step(image)

@@ -42,7 +42,7 @@ class FedProx(SteppingStrategy):
     def plan(self) -> list[Exchange]:
         """With an adaptive μ, put a look at the loss between the rounds."""
         rounds = super().plan()
-        if not self.options.adaptive_mu:
+        if not self.options.adaptive_mu or len(rounds) < 3:  # A change needs two looks.
             return rounds
         return [e for train in rounds for e in (train, Exchange("loss", train.step, "all"))][:-1]
 
