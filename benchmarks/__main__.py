@@ -13,7 +13,8 @@ from fedbench.errors import InputError
 from fedbench.runtime.experiment import environment
 from fedbench.runtime.resources import resolve_device, usable_cores
 
-PARTS = ("steps", "whole_run", "methods", "scale")
+#: Memory comes first: the other parts leave gigabytes of free heap, which would count as in use.
+PARTS = ("scale", "steps", "whole_run", "methods")
 
 
 def main() -> None:
@@ -31,7 +32,7 @@ def main() -> None:
     print(f"{usable_cores()} cores, {environment(gpu)}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(options.source, Path(folder), device, options.repeats)
-        for part in options.parts or PARTS:
+        for part in sorted(options.parts or PARTS, key=PARTS.index):
             module = import_module(f"benchmarks.{part}")
             print(f"\n{str(module.__doc__).splitlines()[0]}", flush=True)
             module.measure(bench)

@@ -17,9 +17,9 @@ GB = 1e9
 
 def measure(bench: Bench) -> None:
     """Print each case at its usual size, and at ten times that or more."""
+    _many_replies(bench)
     _client_state(bench)
     _many_clients(bench)
-    _many_replies(bench)
 
 
 def _client_state(bench: Bench) -> None:

@@ -1,7 +1,5 @@
 """One training step on one core, against eager PyTorch with its own SGD."""
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, interpolate
@@ -30,7 +28,7 @@ def measure(bench: Bench) -> None:
     """Print each case, and the first one's share of the roofline."""
     samples = bench.tenth.pooled("train").take(slice(64 * STEPS))
     x, y = torch.tensor(samples.x) / 127.5 - 1, torch.tensor(samples.y)
-    with repeatable(threads=1):
+    with repeatable(1, bench.device):
         for name, side, batch, momentum, decay, target in CASES:
             data = interpolate(x, side).to(bench.device), y.to(bench.device)
             eager, ours, product = _time(name, *data, batch, momentum, decay)
@@ -51,9 +49,10 @@ def _time(
     fast = accelerate(stock, x.shape[1:]).to(x.device)
     theirs = torch.optim.SGD(stock.to(x.device).parameters(), RATE, momentum, weight_decay=decay)
     optimizer = SGD(fast.parameters(), RATE, momentum, decay)
-    batches, square = torch.arange(STEPS * batch).split(batch), x.new_ones(1024, 1024)
+    batches, square = torch.arange(STEPS * batch).to(x.device).split(batch), x.new_ones(1024, 1024)
 
     def eager() -> None:
+        torch.use_deterministic_algorithms(False)
         for index in batches:
             theirs.zero_grad()
             (loss := cross_entropy(stock(x[index]), y[index])).backward()
@@ -61,8 +60,8 @@ def _time(
         loss.item()  # A GPU has finished only now.
 
     def ours() -> None:
-        with repeatable(1, "cuda") if x.is_cuda else nullcontext():
-            descend(lambda x, y: cross_entropy(fast(x), y), optimizer, Rows(x, y), [batches])
+        torch.use_deterministic_algorithms(x.is_cuda, warn_only=True)
+        descend(lambda x, y: cross_entropy(fast(x), y), optimizer, Rows(x, y), [batches])
 
     products = [lambda: (square @ square)[0, 0].item()]
     if x.is_cpu and hasattr(torch.ops.mkldnn, "_linear_pointwise"):  # On AMD, twice MKL's speed.

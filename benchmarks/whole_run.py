@@ -48,7 +48,12 @@ def measure(bench: Bench) -> None:
     for name, seconds in others.items():
         show_ratio(f"against {name}", seconds, whole, bench.on_cpu(3))
     evaluations = [run["evaluation"] for run in theirs[REFERENCE]], [r.evaluation for r in ours]
-    show_ratio("its evaluation", mean(evaluations[0]), mean(evaluations[1]), bench.on_cpu(10))
+    show_ratio(
+        "against that loop's evaluation",
+        mean(evaluations[0]),
+        mean(evaluations[1]),
+        bench.on_cpu(10),
+    )
     full = _fedbench(bench, bench.tenfold)
     if bench.device == "cpu":
         share = 1 - mean(run.compute for run in ours) / whole

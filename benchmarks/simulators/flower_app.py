@@ -71,6 +71,7 @@ def server_app(path: str, device: str, clients: int) -> ServerApp:
             {"min_available_nodes": clients},
         )
         FedAvg(min(1, 2 * usable_cores() / clients), 0, **everyone).start(grid, arrays, 1)
+        _resident(device)
         started = time.perf_counter()
         arrays = FedAvg(1, 0, **everyone).start(grid, arrays, eager.ROUNDS - 1).arrays
         result = FedAvg(1, 1, **everyone).start(grid, arrays, 1)
