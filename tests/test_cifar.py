@@ -146,6 +146,13 @@ def test_a_federation_is_never_replaced_by_another(copies, tmp_path, capsys):
     assert os.listdir(tmp_path) == ["out"]
 
 
+def test_val_is_the_test_set_where_there_is_no_other(copies, tmp_path):
+    source = shutil.copytree(copies / "png", tmp_path / "source")
+    (source / "test").rename(source / "val")
+    pool = CIFAR["cifar10"].read(source)
+    assert (len(pool.y), pool.is_test.sum()) == (2400, 300)
+
+
 class Payload:
     def __init__(self, path):
         self.path = str(path)

@@ -98,6 +98,27 @@ def test_clients_with_splits_of_their_own(prepare, tmp_path):
     assert bag_of(federation.global_test()) == bag_of(federation.pooled("test"))
 
 
+def test_what_a_split_leaves_out_is_named(prepare, tmp_path):
+    draw_folders(
+        tmp_path / "in", [f"{k}/{c}" for k in ("a/train", "a/test", "b/train") for c in "xy"]
+    )
+    prepare(tmp_path / "in")
+    assert "client b came without test samples" in prepare.output.err
+    draw_folders(tmp_path / "domains", [f"{k}/{c}" for k in ("a", "b", "test") for c in "xy"])
+    prepare(tmp_path / "domains", "--target", "a", "--target_share", 0.5)
+    assert "24 samples of no domain are left out" in prepare.output.err
+
+
+def test_default_names_do_not_collide(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fedbench.cli.prepare.draw_labels", lambda *_: None)
+    np.savez("digits.npz", x=np.random.default_rng(0).normal(size=(900, 2)), y=np.arange(900) % 9)
+    for source in ("digits.npz", "synthetic:0.5,0.5", "synthetic:0.5,1"):
+        assert main(["prepare", source]) == 0
+    names = {path.name for path in (tmp_path / "dataset" / "prepared").glob("[!.]*")}
+    assert names == {"digits_own", "synthetic-0.5-0.5", "synthetic-0.5-1"}
+
+
 def test_nested_folders_that_could_be_either_are_asked_about(prepare, tmp_path):
     draw_folders(tmp_path / "in", ["a/one", "a/two", "b/three"])
     assert "--format classes or --format clients" in prepare(tmp_path / "in", refused=True)

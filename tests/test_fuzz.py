@@ -75,7 +75,7 @@ def prepared(path):
 def deal(scheme):
     dealt = Dealt(LABELS, None, ["0", "1"], 2, 1, np.random.RandomState(0))
     if (parsed := Scheme.parse(scheme)).name != "natural":
-        assert sorted(np.concatenate(parsed.deal(dealt))) == list(range(40))
+        assert sorted(np.concatenate(parsed.deal(dealt, print))) == list(range(40))
 
 
 def text_file(name, text, read):

@@ -164,7 +164,7 @@ def test_pretrained_weights_are_never_used_in_part(run, tmp_path):
 @pytest.mark.parametrize("augment", [None, pipelines.flip])
 def test_noise_on_floats_of_unknown_range_is_the_same_under_augmentation(augment):
     noise = np.tile(np.float32([0.5, 0, 0, 8]), (200, 1))
-    samples = Samples(np.zeros((200, 1, 8, 8), np.float32), np.zeros(200, np.int64), None, noise)
+    samples = Samples(np.zeros((200, 1, 8, 8), np.float32), np.zeros(200, np.int64), noise=noise)
     x, _ = Resident(samples, torch.device("cpu"), torch.float32, augment=augment)[:]
     assert float(x.std()) == pytest.approx(0.5, abs=0.03)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 import fedbench
 from fedbench.cli.main import main
@@ -80,6 +81,12 @@ def test_get_partition_dict_is_the_partition_of_a_run(niid, tmp_path, partition)
     for k, own in parts.items():
         assert bag_of(federation.shard(k, "train")) == bag(PIXELS[own], LABELS[own])
     assert (federation.manifest.normalisation.std, len(federation.global_test())) == ((1.0,), 20)
+
+
+def test_without_a_test_set_get_partition_dict_counts_all_rows(tmp_path):
+    y = load_digits().target
+    parts = fedbench.get_partition_dict("digits", "noniid-#label1", 10, datadir=tmp_path)
+    assert sorted(np.unique(y[own]).item() for own in parts.values()) == [*range(10)]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_fedrs_holds_out_a_quarter_with_halves_to_even():
 def deal(scheme, labels, clients, seed=0, least=10):
     names = [str(c) for c in range(labels.max() + 1)]
     return Scheme.parse(scheme).deal(
-        Dealt(labels, None, names, clients, least, np.random.RandomState(seed))
+        Dealt(labels, None, names, clients, least, np.random.RandomState(seed)), print
     )
 
 

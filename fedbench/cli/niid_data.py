@@ -96,11 +96,15 @@ def get_partition_dict(
 ) -> dict[int, list[int]]:
     """Return each party's positions in the training set, as `fedbench niid` deals them.
 
-    The arguments are NIID-Bench's. Nothing is written to `logdir`, and no generator is reseeded.
+    Where the data has no test set of its own, they count all its rows, and no party has those
+    that are held out. The arguments are NIID-Bench's. Nothing is written to `logdir`, and no
+    generator is reseeded.
     """
     given = {"dataset": str(dataset), "partition": partition, "n_parties": n_parties}
     options = DataOptions.parse(given | {"init_seed": init_seed, "datadir": datadir, "beta": beta})
     with ExitStack() as stack:
         pool, made = deal(options, stack, warnings.warn)
-    training = np.setdiff1d(np.arange(len(pool.y)), made.global_test)
+    training = np.arange(len(pool.y))
+    if made.recipe.global_test == "source":
+        training = np.setdiff1d(training, made.global_test)
     return {k: np.searchsorted(training, own).tolist() for k, own in enumerate(made.train)}

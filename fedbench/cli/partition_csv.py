@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     sheet, label = open_labelled(options.datadir, options.label_column)
     y, names = read_labels([(sheet, label)], warn)
     random = np.random.RandomState(options.init_seed)
-    parties = scheme.deal(Dealt(y, None, names, options.n_parties, 10, random))
+    parties = scheme.deal(Dealt(y, None, names, options.n_parties, 10, random), warn)
     header = sheet.header.text
     newline = header[len(header.rstrip("\r\n")) :]
     files = {}

@@ -105,12 +105,14 @@ def _setting(
 
 def _default_name(source: str, given: dict[str, Any]) -> str:
     """Name a federation after its source and whatever was asked of the recipe."""
-    stem = Path(os.path.abspath(source)).name.partition(".")[0]  # noqa: PTH100 (links keep their name)
+    stem = Path(os.path.abspath(source)).name  # noqa: PTH100 (links keep their name)
+    stem = stem.partition(".")[0] if expand(source).is_file() else stem.lstrip(".")
     asked = (
         v if k == "partition" else f"{k.removeprefix('num_')}{v}"
         for k, v in sorted(given.items(), key=lambda kv: (kv[0] != "partition", kv[0]))
     )
-    return re.sub(r"[^\w.]+", "-", "_".join([stem or "data", *asked]))[:150]
+    name = re.sub(r"[^\w.]+", "-", "_".join([stem or "data", *asked]))[:150]
+    return f"{name}_own" if find_setting(name) else name
 
 
 def describe(federation: Federation) -> None:

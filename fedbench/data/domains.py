@@ -33,7 +33,7 @@ def plan_any(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
     unread.add("validation_share" if shifted else "min_samples")
     if given := [f"--{name}" for name in sorted(unread & recipe.model_fields_set)]:
         warn(f"--target {recipe.target} has no use for {listing(given)}")
-    made = _shift(pool, recipe, random) if shifted else _one_out(pool, recipe, random)
+    made = (_shift if shifted else _one_out)(pool, recipe, random, warn)
     if not len(made.train[-1]) or not len(made.test[-1]):
         lacking = "test" if len(made.train[-1]) else "training"
         raise InputError(
@@ -42,7 +42,7 @@ def plan_any(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
     return made
 
 
-def _shift(pool: Pool, recipe: Recipe, random: Random) -> Plan:
+def _shift(pool: Pool, recipe: Recipe, random: Random, warn: Warn) -> Plan:
     """Deal the training set to the sources. The target gets the test set, which gets noise."""
     if pool.is_test is None:
         rest, held = partition.hold_out(pool.y, _TARGET_PART, random)
@@ -52,9 +52,8 @@ def _shift(pool: Pool, recipe: Recipe, random: Random) -> Plan:
     if (scheme := Scheme.parse(text)).name == "natural":
         raise InputError("--target shift deals the sources anew: it takes no --partition natural")
     asked = recipe.num_clients, recipe.min_samples, random
-    sources = [
-        rest[own] for own in scheme.deal(Dealt(pool.y[rest], None, pool.class_names, *asked))
-    ]
+    dealt = scheme.deal(Dealt(pool.y[rest], None, pool.class_names, *asked), warn)
+    sources = [rest[own] for own in dealt]
     test, usable = (held[part] for part in partition.hold_out(pool.y[held], POOL_SHARE, random))
     train, unused = np.split(usable, [_floor(share, usable)])
     settled = {
@@ -66,12 +65,14 @@ def _shift(pool: Pool, recipe: Recipe, random: Random) -> Plan:
     return _with_roles(recipe.model_copy(update=settled), sources, train, test, unused, None)
 
 
-def _one_out(pool: Pool, recipe: Recipe, random: Random) -> Plan:
+def _one_out(pool: Pool, recipe: Recipe, random: Random, warn: Warn) -> Plan:
     """Make each other domain one source, with all its images."""
     if pool.owners is None or len(names := pool.owner_names) < 2:
         raise InputError(f"--target {recipe.target} needs <domain>/<class>/ folders; or use shift")
     if recipe.partition not in (None, "natural") or recipe.num_clients or recipe.noise:
         raise InputError("with domains, --target takes no --partition, --num_clients or --noise")
+    if ownerless := (pool.owners < 0).sum():
+        warn(f"{ownerless} samples of no domain are left out")
     members = [np.flatnonzero(pool.owners == k) for k in range(len(names))]
     lacking = {
         name: [pool.class_names[c] for c in np.setdiff1d(pool.y, pool.y[own])]

@@ -81,6 +81,8 @@ class NpzFederation(Federation):
         counts = [np.bincount(y, minlength=num_classes).tolist() for y in labels]
         if not 0 <= (target := declared.get("target", 0)) < num_clients:
             raise InputError(f"{path}: config.json has the target {target}, which is no client")
+        if "target" in declared:
+            digest.add(f"target {target}")
         manifest = Manifest(
             target=declared.get("target"),
             partition="NPZ files, as given",

@@ -81,7 +81,9 @@ class PreparedFederation(Federation):
                 x.check_format()
             else:
                 x = np.load(self.path / f"{stem}_x.npy", mmap_mode="r" if any(counts) else None)
-            samples = Samples(x, np.load(self.path / f"{stem}_y.npy"), self.manifest.normalisation)
+            samples = Samples(
+                x, np.load(self.path / f"{stem}_y.npy"), normalisation=self.manifest.normalisation
+            )
             if samples.label_counts(len(counts)).tolist() != counts:
                 raise ValueError("the labels are not those that the manifest counts")
         except Exception as error:  # A damaged header can raise nearly anything.

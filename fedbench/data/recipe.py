@@ -34,7 +34,10 @@ class Recipe(Options):
         0.25, "each client's test share, unless it comes with a split; 0 for none", ge=0, lt=1
     )
     noise: float = option(
-        0.0, "the deviation of Gaussian noise on pixels from 0 to 1", ge=0, le=100
+        0.0,
+        "the deviation of Gaussian noise on pixels from 0 to 1; under `shift`, on normalised ones",
+        ge=0,
+        le=100,
     )
     noise_type: Literal["level", "space"] = option(
         "level", "client i of N gets i/(N − 1) of it, or all of it in a patch of its own"
@@ -104,11 +107,8 @@ def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
     else:
         of_rest = None if pool.owners is None else pool.owners[rest]
         asked = recipe.num_clients, recipe.min_samples, random
-        members = [
-            rest[own] for own in scheme.deal(Dealt(pool.y[rest], of_rest, pool.class_names, *asked))
-        ]
-        if lost := len(rest) - sum(map(len, members)):
-            warn(f"--partition {text} leaves {lost} of {len(rest)} samples unused")
+        dealt = scheme.deal(Dealt(pool.y[rest], of_rest, pool.class_names, *asked), warn)
+        members = [rest[own] for own in dealt]
     splits = [
         (own[~is_test[own]], own[is_test[own]])
         if own_split
@@ -116,6 +116,9 @@ def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
         for own in members
     ]
     train, test = (list(part) for part in zip(*splits, strict=True))
+    if own_split and (untested := [k for k, own in enumerate(test) if not len(own)]):
+        who = listing([names[k] for k in untested] if names else untested)
+        warn(f"client {who} came without test samples, so Local and L@25 leave it out")
     if kind == "pooled":
         held = np.concatenate(test)
     settled = {"partition": text, "num_clients": len(train), "global_test": kind}

@@ -1,6 +1,6 @@
 """Labelled samples, and the sets of them that one client holds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -54,12 +54,13 @@ class Noise(NamedTuple):
 class Samples:
     """Inputs `x` [n, ...] and labels `y` [n].
 
-    Integer inputs are raw, and get `normalisation`. Floating ones are used as they are; for them
-    it says how they were made.
+    Without `normalisation`, inputs are used as they are. With it, integers are raw and get it, and
+    floats have had it. Only `x` and `y` are public.
     """
 
     x: Inputs
     y: NDArray[np.int64]
+    _: KW_ONLY
     normalisation: Normalisation | None = None
     #: Each sample's `Noise`, as [n, 4]. It is drawn when the sample is used.
     noise: NDArray[np.float32] | None = None
@@ -74,7 +75,7 @@ class Samples:
     def take(self, index: NDArray[Any] | slice) -> "Samples":
         """Return the samples at these positions, or under this mask."""
         noise = None if self.noise is None else self.noise[index]
-        return Samples(self.x[index], self.y[index], self.normalisation, noise)
+        return replace(self, x=self.x[index], y=self.y[index], noise=noise)
 
     @classmethod
     def joined(cls, parts: "list[Samples]") -> "Samples":
@@ -83,7 +84,7 @@ class Samples:
         x = np.concatenate(xs) if isinstance(xs[0], np.ndarray) else sparse.vstack(xs, "csr")
         noises = [np.zeros((len(p), 4), np.float32) if p.noise is None else p.noise for p in parts]
         noise = np.concatenate(noises) if any(p.noise is not None for p in parts) else None
-        return cls(x, np.concatenate([part.y for part in parts]), first.normalisation, noise)
+        return replace(first, x=x, y=np.concatenate([part.y for part in parts]), noise=noise)
 
     def label_counts(self, num_classes: int) -> NDArray[np.int64]:
         """Return the number of samples of each class."""

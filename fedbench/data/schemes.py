@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedbench.data import partition
 from fedbench.data.count_table import read_counts
 from fedbench.data.partition import Index, Random
+from fedbench.data.sources.pool import Warn
 from fedbench.errors import InputError, suggestion
 from fedbench.files import expand
 
@@ -64,7 +65,7 @@ class Scheme:
             raise InputError(f"--partition {text}: write it as {usage}{needs}")
         return cls(name, found.groups())
 
-    def deal(self, what: Dealt) -> list[Index]:
+    def deal(self, what: Dealt, warn: Warn) -> list[Index]:
         """Return each client's positions in `what.labels`. None is empty."""
         y, n, random = what.labels, what.num_clients or DEFAULT_CLIENTS, what.random
         if n > len(y) and self.name != "table":
@@ -90,6 +91,8 @@ class Scheme:
                 f"--partition {self.name} leaves {empty} of {len(clients)} clients without a "
                 "sample: use more data or a lower --num_clients"
             )
+        if lost := len(y) - sum(map(len, clients)):
+            warn(f"--partition {self.name} leaves {lost} of {len(y)} samples unused")
         return clients
 
 

@@ -151,7 +151,7 @@ class Predictor:
         with repeatable(self._stored["threads"], self._device.type):
             model, fast = self._running_model(position), self._stored["fast_path"]
             extract = Extractor(model, fast=fast, multilayer=multilayer, batch_size=batch_size)
-            samples = Samples(x, np.zeros(x.shape[0], dtype=np.int64), normalisation)
+            samples = Samples(x, np.zeros(x.shape[0], dtype=np.int64), normalisation=normalisation)
             return extract.logits(head, samples).argmax(1)
 
     def _parts(self, client_id: int | None, view: str) -> tuple[int, bool, Head]:

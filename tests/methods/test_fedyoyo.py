@@ -147,7 +147,9 @@ def plain_views(u, normalisation, kind, draws, erasures):
 def photos(labels, side=32, normalisation=HALVES, seed=0):
     y = np.array(labels)
     noise = np.random.default_rng(seed).integers(20, 130, size=(len(y), 3, side, side))
-    return Samples((noise + 40 * y[:, None, None, None]).astype(np.uint8), y, normalisation)
+    return Samples(
+        (noise + 40 * y[:, None, None, None]).astype(np.uint8), y, normalisation=normalisation
+    )
 
 
 def viewer(train, store, **options):

@@ -18,6 +18,8 @@ from fedbench.errors import InputError, listing
 
 _SHAPE = (3, 32, 32)
 _PIXELS = 3 * 32 * 32
+#: As in other folders, `val` is the test set if there is no `test`.
+_SPLITS = ("train", "val", "test")
 _LARGEST_BATCH = 256 * 2**20  # bytes; the largest official one has 155 MB
 NORMALISATION = HALF.for_channels(3)
 
@@ -144,7 +146,7 @@ class Cifar:
 
     def _read_class_folders(self, source: Path) -> _Contents:
         """Read `<class>/` or `{train,test}/<class>/`. Sorted names give the official labels."""
-        splits = [path for path in subfolders(source) if path.name.lower() in ("train", "test")]
+        splits = [path for path in subfolders(source) if path.name.lower() in _SPLITS]
         folders = [folder for split in splits or [source] for folder in subfolders(split)]
         files = [file for folder in folders for file in image_files(folder)]
         if not files:
@@ -156,7 +158,9 @@ class Cifar:
         if all(name.isdecimal() for name in names):
             names.sort(key=int)
         labels = np.array([names.index(file.parent.name) for file in files], dtype=np.int64)
-        is_test = np.array([file.parts[-3].lower() == "test" for file in files]) if splits else None
+        tested = "test" if any(split.name.lower() == "test" for split in splits) else "val"
+        held = np.array([file.parent.parent.name.lower() == tested for file in files])
+        is_test = held if splits and held.any() else None
         return read_images(files, _SHAPE[1], resize=False), labels, names, is_test
 
 

@@ -85,4 +85,6 @@ def _labels(files: list[Path]) -> NDArray[np.int64]:
 
 
 def _read(files: list[Path]) -> Samples:
-    return Samples(read_images(files, _SIDE, resize=True), _labels(files), NORMALISATION)
+    return Samples(
+        read_images(files, _SIDE, resize=True), _labels(files), normalisation=NORMALISATION
+    )
