@@ -69,13 +69,23 @@ class SASPClient(FedAvgClient):
         if "metric" not in download:
             return super().predictor(download)
         self.receive(download)
-        shared, m0 = tensors_of(download["metric"]), self.options.sasp_m0
+        shared = tensors_of(download["metric"])
         scales = shared["scales"].repeat_interleave(shared["widths"])
         n, sums = class_sums(self.features(multilayer=True).double(), self.labels, self.num_classes)
-        means = (sums + m0 * shared["means"]) / (n + m0)[:, None] / scales
+        means = self.means(n, sums, shared) / scales
         weight = torch.cholesky_solve(means.T, shared["cholesky"]).T
         bias = -(weight * means).sum(1) / 2
         if self.options.sasp_prior:
-            bias += ((n + m0) / (n + m0).sum()).log()
+            support = self.support(n, shared)
+            bias += (support / support.sum()).log()
         head = ScaledAffine(*(tensor.to(self.dtype) for tensor in (scales, weight, bias)))
         return Heads(head, multilayer=True)
+
+    def means(self, n: Tensor, sums: Tensor, shared: dict[str, Tensor]) -> Tensor:
+        """Return m [C, D]."""
+        m0 = self.options.sasp_m0
+        return (sums + m0 * shared["means"]) / (n + m0)[:, None]
+
+    def support(self, n: Tensor, shared: dict[str, Tensor]) -> Tensor:
+        """Return what π is proportional to."""
+        return n + self.options.sasp_m0
