@@ -18,7 +18,7 @@ from fedbench.config import options_class
 from fedbench.data.samples import ClientData, Samples
 from fedbench.errors import RunError
 from fedbench.heads import Heads
-from fedbench.messages import EVALUATE, GRADIENT, Array, Bundle, Key, Scalar
+from fedbench.messages import DISSIMILARITY, EVALUATE, Array, Bundle, Key, Scalar
 from fedbench.models.model import Model, as_model
 from fedbench.randomness import derive_seed, seeded
 from fedbench.scoring import gradient, score
@@ -217,7 +217,7 @@ class Client(NumPyClient):
         phase = str(config[Key.PHASE])
         if phase == EVALUATE:
             return self._export(download)
-        if phase == GRADIENT:
+        if phase == DISSIMILARITY:
             load_weights(self.model, download["model"])
             arrays, scalars = Bundle(gradient=gradient(self.model, self.data.train)).pack()
             return arrays, len(self.data.train), scalars

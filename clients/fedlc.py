@@ -3,8 +3,6 @@
 δ_c = τ n_c^(−1/4), or a cap if n_c = 0        L = CE(z − δ, y)
 """
 
-from functools import cached_property
-
 import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -29,16 +27,11 @@ class FedLCClient(FedAvgClient):
 
     options: FedLCOptions
 
-    @cached_property
-    def margins(self) -> Tensor:
-        """δ [C]."""
+    def local_update(self, download: Bundle) -> Bundle | None:
+        """Train with the margins δ [C]."""
         n, options = self.class_counts, self.options
         present = options.tau * np.maximum(n, 1) ** -0.25
-        return self.tensor(np.where(n > 0, present, options.lc_missing_cap))
-
-    def local_update(self, download: Bundle) -> Bundle | None:
-        """Train, with the margins on the device before the first step."""
-        _ = self.margins
+        self.margins = self.tensor(np.where(n > 0, present, options.lc_missing_cap))
         return super().local_update(download)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import copy
 
 import numpy as np
 
-from fedbench import option
+from fedbench import Bundle, option
 from fedbench.clients import ClientOptions, FedAvgClient, private
 from fedbench.strategies import FedAvg, StrategyOptions, average
 
@@ -47,6 +47,9 @@ class Steady(FedAvg):
 
     client = SteadyClient
     options: SteadyOptions
+
+    def download(self, exchange, client_id):
+        return Bundle(model=self.state["model"])  # By default, the whole `state` would travel.
 
     def after_train(self, replies):
         old, new = self.state["model"], average(replies, "model")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedbench.config import option
     from fedbench.data.samples import ClientData, Samples
     from fedbench.errors import InputError, RunError
-    from fedbench.heads import Affine, Heads
+    from fedbench.heads import Affine, Head, Heads
     from fedbench.messages import Bundle
     from fedbench.models.model import Model
     from fedbench.reporting.frame import load_results
@@ -27,6 +27,7 @@ __all__ = [
     "Bundle",
     "ClientData",
     "FedGRCPredictor",
+    "Head",
     "Heads",
     "InputError",
     "Model",
@@ -46,6 +47,7 @@ _HOMES = {
     "option": "config",
     "Bundle": "messages",
     "Affine": "heads",
+    "Head": "heads",
     "Heads": "heads",
     "load_weights": "training.tensors",
     "weights_of": "training.tensors",

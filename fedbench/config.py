@@ -1,5 +1,6 @@
 """Typed options. Each is declared once, beside the code that reads it; flags derive from them."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -38,6 +39,19 @@ def option(
     if search:
         extra["search"] = {"choices" if isinstance(search, list) else "range": list(search)}
     return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+def as_goal(text: str) -> str:
+    """Make a title fit a goal. Where words would be lost, a digest keeps titles apart."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", text)
+    if text.isascii() and len(plain) <= 100:
+        return plain
+    return f"{plain[:91]}_{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}"
+
+
+def plain_name(key: str) -> str:
+    """Return a flag or a key without the differences in spelling that mean nothing."""
+    return key.strip().lstrip("-").replace("-", "_").lower()
 
 
 def aliases_of(field: FieldInfo) -> list[str]:

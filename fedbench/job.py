@@ -7,12 +7,12 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from fedbench.clients.options import ClientOptions
-from fedbench.config import Options, RunOptions, aliases_of, option, options_class
+from fedbench.config import Options, RunOptions, aliases_of, option, options_class, plain_name
 from fedbench.data.settings import Setting
 from fedbench.errors import InputError, suggestion
 from fedbench.models.architectures import proper_name
 from fedbench.presets import preset_options
-from fedbench.registry import builtin_methods, find_method
+from fedbench.registry import builtin_methods, find_method, proper_method_name
 from fedbench.strategies.base import Strategy, StrategyOptions
 from fedbench.strategies.evaluation import EvaluationOptions
 from fedbench.strategies.head import HeadOptions
@@ -66,7 +66,7 @@ def all_fields(method: type[Strategy]) -> dict[str, FieldInfo]:
 def method_of(pairs: Pairs) -> type[Strategy]:
     """Return the method that these options ask for."""
     spellings = _spellings(RunOptions.model_fields)
-    names = [value for key, value in pairs if spellings.get(_plain(key)) == "algorithm"]
+    names = [value for key, value in pairs if spellings.get(plain_name(key)) == "algorithm"]
     names = [name for name in names if name is not None]
     return find_method(str(names[-1]) if names else RunOptions().algorithm)
 
@@ -132,30 +132,28 @@ class Job:
         return {name: v for part in parts for name, v in part.model_dump(mode="json").items()}
 
 
-def _plain(key: str) -> str:
-    return key.strip().lstrip("-").replace("-", "_").lower()
-
-
 def _spell_names(method: type[Strategy], values: dict[str, Any]) -> None:
     """Write a built-in method's and model's name in the one way that the run folder uses."""
     if method in builtin_methods().values():
         values["algorithm"] = method.__name__
+    if isinstance(values.get("backbone"), str):
+        values["backbone"] = proper_method_name(values["backbone"])
     if "model" in values:
         values["model"] = proper_name(str(values["model"]))
 
 
 def _spellings(fields: Mapping[str, FieldInfo]) -> dict[str, str]:
-    aliases = {_plain(alias): name for name, f in fields.items() for alias in aliases_of(f)}
-    return aliases | {_plain(name): name for name in fields}
+    aliases = {plain_name(alias): name for name, f in fields.items() for alias in aliases_of(f)}
+    return aliases | {plain_name(name): name for name in fields}
 
 
 def _canonical(pairs: Iterable[tuple[str, Any]], fields: Mapping[str, FieldInfo]) -> dict[str, Any]:
     """Key the values by long name. None leaves an option as it was."""
     spellings, values = _spellings(fields), dict[str, Any]()
     for key, value in pairs:
-        name = spellings.get(_plain(key))
+        name = spellings.get(plain_name(key))
         if name is None:
-            raise InputError(f"there is no option {key!r}.{suggestion(_plain(key), fields)}")
+            raise InputError(f"there is no option {key!r}.{suggestion(plain_name(key), fields)}")
         if value is None:
             continue
         if name == "global_rounds":

@@ -1,10 +1,10 @@
 """The JSON job files of neursafe/federated-learning, as our options."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
+from fedbench.config import as_goal
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.job import Pairs
 
@@ -74,7 +74,7 @@ def translate_job(table: dict[str, Any], path: Path) -> Pairs:
     if scheduled:
         pairs += [(ours, hyper.get(key, usual)) for key, (ours, usual) in _HYPERPARAMETERS.items()]
     if title := rest.pop("job_name", None):
-        pairs.append(("goal", re.sub(r"[^A-Za-z0-9_.-]+", "_", str(title))[:100]))
+        pairs.append(("goal", as_goal(str(title))))
     pairs.append(("output_root", rest.pop("output", None)))
     theirs = _DEPLOYMENT | (
         {"runtime"} if rest.get("runtime") not in ("ray", "inline", "flower") else set()

@@ -12,7 +12,7 @@ Arrays = dict[str, Array]
 Scalar = bool | bytes | float | int | str
 
 #: The phases that the base classes know.
-TRAIN, EVALUATE, GRADIENT = "train", "evaluate", "gradient"
+TRAIN, EVALUATE, DISSIMILARITY = "train", "evaluate", "dissimilarity"
 
 _LAYOUT = "fedbench.layout"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedbench.clients.options import ClientOptions
-from fedbench.config import RunOptions, aliases_of
+from fedbench.config import RunOptions, aliases_of, plain_name
 from fedbench.data.settings import configs_folder, find_setting, settings
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.exports import exports
@@ -51,7 +51,7 @@ def preset_chain(name: str) -> Iterator[tuple[Path, _Table]]:
         if (path := _locate(name, folder)) in seen:
             raise InputError(f"the preset {path} extends itself")
         seen.add(path)
-        preset = {_plain(key): value for key, value in read_table(path, _LARGEST_FILE).items()}
+        preset = {plain_name(key): value for key, value in read_table(path, _LARGEST_FILE).items()}
         yield path, preset
         if "extends" not in preset:
             return
@@ -125,7 +125,7 @@ def _distinct(value: Any, place: str, proper: Callable[[str], str]) -> _Table:
 def _options(value: Any, place: str) -> _Table:
     options: _Table = {}
     for key, v in _table(value, place).items():
-        name = _LONG_NAMES.get(_plain(key), _plain(key))
+        name = _LONG_NAMES.get(plain_name(key), plain_name(key))
         if name in _CHOOSERS or isinstance(v, dict):
             raise InputError(f"[{place}] cannot have {key!r}")
         if name in options:
@@ -153,8 +153,4 @@ def _method(name: str) -> str:
 
 @cache
 def _builtin_names() -> list[str]:
-    return list(exports("fedbench.strategies"))
-
-
-def _plain(key: str) -> str:
-    return key.strip().lstrip("-").replace("-", "_").lower()
+    return [name for name, cls in exports("fedbench.strategies").items() if "citation" in vars(cls)]

@@ -25,13 +25,18 @@ def method_names() -> list[str]:
     )
 
 
+def proper_method_name(name: str) -> str:
+    """Spell a built-in method's name in our way. Any other name stays."""
+    plain = name.lower().replace("-", "")
+    return next((known for known in builtin_methods() if known.lower() == plain), name)
+
+
 def find_method(name: str) -> type[Strategy]:
     """Return the strategy class that `--algorithm name` means."""
     if name in builtin_methods():
         return builtin_methods()[name]
     installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
-    by_case = {known.lower(): method for known, method in builtin_methods().items()}
-    if name not in installed and (method := by_case.get(name.lower().replace("-", ""))):
+    if name not in installed and (method := builtin_methods().get(proper_method_name(name))):
         return method
     if ":" not in name and name not in installed:
         names = method_names()

@@ -12,7 +12,7 @@ from fedbench.messages import Array, Arrays, Bundle
 from fedbench.parameters import arrays_of, stand_ins
 from fedbench.training.tensors import view
 
-__all__ = ["Reply", "average"]
+__all__ = ["Reply", "average", "total"]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def average(
     Integer arrays (BatchNorm's batch counters) are taken from the first reply.
     """
     mean: Arrays = {}
-    weights = weights or [reply.weight for reply in replies]
+    weights = [reply.weight for reply in replies] if weights is None else [*map(float, weights)]
     total_weight = sum(weights)
     for arrays, weight in zip(alike(replies, group), weights, strict=True):
         for name, array in arrays.items():

@@ -12,8 +12,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fedbench import InputError
-from fedbench.config import options_class
 from fedbench.contract.comparing import (  # noqa: F401 (for the tests)
     assert_predicts_its_counts,
     assert_same_run,
@@ -22,6 +20,7 @@ from fedbench.contract.comparing import (  # noqa: F401 (for the tests)
     detail,
     weights,
 )
+from fedbench.contract.trials import needs
 from fedbench.job import fields_for
 from fedbench.messages import Bundle, Key
 from fedbench.registry import builtin_methods
@@ -31,15 +30,6 @@ ROOT = Path(__file__).parents[1]
 #: Fewer passes of whatever a method does besides its rounds.
 FEWER = {"etf_personalization_rounds": 1, "etf_personalization_inner_steps": 2}
 FEWER |= {"flog_map_iters": 100, "pfedgm_local_epochs": 2, "pfedgm_lbfgs_rounds": 2}
-
-
-def accepts(algorithm, **options):
-    """Whether a method's client takes these options."""
-    try:
-        options_class(builtin_methods()[algorithm].client).parse(options)
-    except InputError:
-        return False
-    return True
 
 
 def with_roles(algorithm, folder):
@@ -60,21 +50,7 @@ def fewer(algorithm):
 
 def brief(algorithm):
     """The options with which a built-in method runs quickly, and has a backbone if it needs one."""
-    method = builtin_methods()[algorithm]
-    fields, options = fields_for(method), fewer(algorithm)
-    if method.needs_target:
-        options |= {
-            "target_batch_size": 4,
-            "target_learning_rate": 0.02,
-            "local_learning_rate": 0.02,
-        }
-    if "train_backbone" not in fields:
-        return options
-    try:
-        options_class(method).parse({"train_backbone": True})
-    except InputError:
-        return options | {"backbone": "FedAvg"}
-    return options | {"train_backbone": True}
+    return fewer(algorithm) | needs(builtin_methods()[algorithm])
 
 
 def flags(options):

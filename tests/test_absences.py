@@ -62,7 +62,7 @@ def test_absences_from_the_export_and_the_gradients_are_recorded(tmp_path, monke
     trials = Trials("FedROD", tmp_path, {"rounds": 1, "eval_gap": 9})
     result = trials.run(min_replies=2, dissimilarity=True)
     absences = [(a["phase"], a["clients"]) for a in read_json(result.path, "absences.json")]
-    assert absences[-2:] == [("gradient", [1]), ("export", [1])]
+    assert absences[-2:] == [("dissimilarity", [1]), ("export", [1])]
     assert result.metrics["missed_replies"] == len(absences)
     with pytest.raises(RunError, match=r"\(export\), client 1: .*leaves 4"):
         trials.run(min_replies=5)
@@ -77,3 +77,30 @@ def test_a_node_with_another_release_is_refused(tmp_path, monkeypatch):
     )
     with pytest.raises(InputError, match="and a node 0.0.1"):
         serve("FedAvg", FedAvg(make_model(), 3), {}, tmp_path)
+
+
+def test_hpfl_finds_a_clients_own_plug_in_when_another_is_away(tmp_path, monkeypatch):
+    trials, losses = Trials("HPFL", tmp_path, {"min_replies": 2}), []
+    options, answer = trials.options(), InlineTransport.call
+
+    def call(self, method, k, parameters, config):
+        if method == "fit" and k == away:
+            raise AbsentError("it is away")
+        result = answer(self, method, k, parameters, config)
+        if method == "evaluate":
+            losses[-1][k] = result[0]
+        return result
+
+    monkeypatch.setattr(InlineTransport, "call", call)
+    for away in (None, 0):
+        losses.append({})
+        fedbench.run(**options, goal=f"without-{away}")
+    assert losses[1] == {k: losses[0][k] for k in range(1, 5)}
+
+
+def test_a_client_that_misses_a_look_at_the_loss_stays_in_the_run(tmp_path):
+    for rounds in (2, 3):
+        strategy = FedProx(make_model(), 3, rounds=rounds, adaptive_mu=True, min_replies=2)
+        serve("FedProx", strategy, {0: {2}}, tmp_path)
+        assert strategy.attendance.absences
+        assert not strategy.attendance.gone

@@ -296,6 +296,8 @@ def test_sites_bring_their_own_data_and_key_and_the_app_brings_a_method(tmp_path
             site.join(k, "--data", site.nodes[k] / "own", *["--key", keys / "2"] * (k == 2))
         options = options_for("FedAvg", site, tmp_path, rounds=2)
         run = site.finish(options, algorithm="my_method:Steady", pull=0.5)
+        head = site.finish(options, algorithm="FedNCM", backbone="my_method:Steady")
+    assert read_json(head)["backbone_source"] == "Steady"
     assert [np.flatnonzero(row).tolist() for row in counts] == [[0, 1], [3], [1, 2, 3]]
     config = read_json(run)
     assert (config["data_partition"], config["pull"]) == ("the sites' own data", 0.5)

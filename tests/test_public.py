@@ -51,7 +51,7 @@ def test_the_public_names():
     assert {*fedbench.__all__} == {
         *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"),
         *("Predictor", "FedGRCPredictor", "get_partition_dict", "load_results"),
-        *("Affine", "Bundle", "Heads", "load_weights", "option", "weights_of"),
+        *("Affine", "Bundle", "Head", "Heads", "load_weights", "option", "weights_of"),
     }
     assert all(callable(getattr(fedbench, name)) for name in fedbench.__all__)
     assert fedbench.strategies.__all__ == SURFACE["strategies"]

@@ -10,6 +10,7 @@ import torchvision
 
 import fedbench
 from fedbench import InputError
+from fedbench.data.locate import open_dataset
 from fedbench.metrics import METRICS, Counts, compute_metrics
 from tests.support import assert_same_run, detail, npz_federation, read_json, weights
 
@@ -142,6 +143,30 @@ def test_a_runs_config_gives_that_run_again(run, tmp_path):
     (tmp_path / "edited.json").write_text(json.dumps(read_json(first.path) | {"global_rounds": 9}))
     with pytest.raises(InputError, match=r"rounds must be global_rounds \+ 1"):
         fedbench.run(tmp_path / "edited.json")
+
+
+def test_a_run_that_is_older_than_an_option_had_its_default(options):
+    path = fedbench.run(**options).path
+    older = {key: value for key, value in read_json(path).items() if key != "weighting"}
+    assert older["algorithm_class"] == "fedbench.strategies:FedAvg"
+    (path / "config.json").write_text(json.dumps(older))
+    assert fedbench.run(**options, resume=True).path == path
+    with pytest.raises(InputError, match="has weighting size, not uniform"):
+        fedbench.run(**options, resume=True, weighting="uniform")
+
+
+def test_another_target_is_other_data(tmp_path):
+    folder, digests = npz_federation(tmp_path / "data", [8, 8]), set()
+    for target in (0, 1):
+        (folder / "config.json").write_text(json.dumps({"target": target}))
+        digests.add(open_dataset(str(folder), tmp_path, print)[1].manifest.digest)
+    assert len(digests) == 2
+
+
+def test_a_backbones_name_may_have_any_case(options):
+    fedbench.run(**options)
+    head = fedbench.run(**options, algorithm="FedNCM", backbone="fedavg")
+    assert read_json(head.path)["backbone_source"] == "FedAvg"
 
 
 def test_another_class_of_the_same_name_cannot_resume_a_run(options):

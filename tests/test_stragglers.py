@@ -180,3 +180,8 @@ def test_a_job_file(run, options, tmp_path, capsys):
 def test_a_bad_job_file(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         fedbench.run(job_file(tmp_path, **content))
+
+
+def test_titles_in_other_scripts_give_different_goals(tmp_path):
+    jobs = (Job.of(parse_flags([str(job_file(tmp_path, job_name=name))])) for name in ("花", "鳥"))
+    assert len({job.run.goal for job in jobs}) == 2

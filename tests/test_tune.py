@@ -203,6 +203,7 @@ def test_bad_input_is_refused_before_anything_is_written(
 def test_an_undefined_metric_or_a_missing_extra_is_named(tune, monkeypatch):
     tune("FedAvg", "--metric", "AUC", status=2)
     assert "AUC is undefined" in tune.err
+    assert "searching" not in tune.out
     monkeypatch.setitem(sys.modules, "optuna", None)
     tune("FedAvg", status=2)
     assert "pip install optuna" in tune.err

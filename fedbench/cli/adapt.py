@@ -111,7 +111,7 @@ def main(argv: list[str]) -> None:
         runs[target, method] = [*(run | {"goal": goal} | ours).items(), ("dataset", path)]
     for pairs in list(runs.values())[1:]:  # Not hours later, when its turn comes.
         experiment = Experiment.load(pairs, Console(quiet=checked.quiet))
-        experiment.folder.check(experiment.identity(), resume=checked.resume)
+        experiment.check_folder()
         experiment.review(experiment.model())
     lines = []
     for names, pairs in runs.items():
@@ -199,15 +199,19 @@ def _open(options: AdaptOptions, stack: ExitStack) -> tuple[Pool, _Study | None]
 
     heard: list[str] = []
     pool = read(options.img_size, heard.append)
-    if pool.owners is None or (options.target or "").lower() == SHIFT:
+    shifted = pool.owners is None or (options.target or "").lower() == SHIFT
+    if shifted or options.img_size:
         for text in heard:
             warn(text)
+    else:  # Only now is the size known.
+        pool = read(224, warn)
+    if shifted:
         return pool, None
     names = {name.casefold() for name in pool.owner_names}
     study = next(
         (study for name, study in _STUDIES.items() if name in names and len(names) == 4), _Study()
     )
-    return adjusted(read(options.img_size or 224, warn), SourceOptions(normalise="imagenet")), study
+    return adjusted(pool, SourceOptions(normalise="imagenet")), study
 
 
 def _targets(options: AdaptOptions, pool: Pool, study: _Study | None) -> list[str]:

@@ -42,8 +42,3 @@ def federation_path(output_root: Path, seed: int, *parts: object) -> Path:
     words = re.sub(r"[^\w.-]+", "-", "_".join(str(part) for part in parts if part))
     name = words.encode()[-200:].decode(errors="ignore")
     return output_root / "federations" / f"seed{seed}" / name
-
-
-def plain(text: str) -> str:
-    """Make a text fit a goal."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text)[-100:]

@@ -8,7 +8,7 @@ from fedbench.arguments import Parser
 from fedbench.cli import dialect
 from fedbench.cli.niid_data import DataOptions, deal
 from fedbench.cli.prepare import warn
-from fedbench.config import Widths, option
+from fedbench.config import Widths, as_goal, option
 from fedbench.data.overview import label_table
 from fedbench.data.prepare import preparing, write_plan
 from fedbench.data.sources.known import known_name
@@ -98,5 +98,5 @@ def translate(options: NiidOptions) -> dict[str, Any]:
     if options.alg in ("local_training", "all_in"):
         run |= {"rounds": 1, "clients_per_round": options.n_parties}
         run["same_initial"] = options.alg == "all_in"
-    goal = dialect.plain(options.log_file_name or dialect.fingerprint(run))
+    goal = as_goal(options.log_file_name or dialect.fingerprint(run))
     return run | {"goal": goal, "device": device, "device_id": index or None}

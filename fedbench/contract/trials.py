@@ -19,6 +19,7 @@ from fedbench.data.sources.pool import SourceOptions
 from fedbench.errors import InputError
 from fedbench.registry import find_method
 from fedbench.runtime.launch import RunResult, run
+from fedbench.strategies.base import Strategy
 from fedbench.strategies.head import HeadOptions
 
 Labels = Sequence[int]
@@ -115,24 +116,30 @@ class Trials:
         with suppress(InputError):
             options_class(self.method.client).parse({"learning_rate_decay": True})
             options["learning_rate_decay"] = True
-        if self.method.needs_target:
-            options |= {
-                "target_batch_size": 4,
-                "target_learning_rate": 0.02,
-                "local_learning_rate": 0.02,
-            }
-        if issubclass(own := options_class(self.method), HeadOptions):
-            try:
-                options["train_backbone"] = own.parse({"train_backbone": True}).train_backbone
-            except InputError:
-                options["backbone"] = "FedAvg"
-        return options
+        return options | needs(self.method)
 
     def _backbone(self, chosen: Mapping[str, Any]) -> Path:
         if (key := (chosen["dataset"], chosen["seed"])) not in self._backbones:
             same = {name: chosen[name] for name in ("dataset", "seed", "model")}
             self._backbones[key] = next(run(**self._common() | same).path.glob("*_terminal.pt"))
         return self._backbones[key]
+
+
+def needs(method: type[Strategy]) -> dict[str, Any]:
+    """Return the options without which a method cannot run on little data, or has no backbone."""
+    options: dict[str, Any] = {}
+    if method.needs_target:
+        options = {
+            "target_batch_size": 4,
+            "target_learning_rate": 0.02,
+            "local_learning_rate": 0.02,
+        }
+    if issubclass(own := options_class(method), HeadOptions):
+        try:
+            options["train_backbone"] = own.parse({"train_backbone": True}).train_backbone
+        except InputError:
+            options["backbone"] = "FedAvg"
+    return options
 
 
 def skewed(sizes: Sequence[int]) -> list[list[int]]:

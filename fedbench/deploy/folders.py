@@ -27,7 +27,7 @@ class _Card(BaseModel):
     @property
     def address(self) -> str:
         """Where nodes find the server."""
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return f"{self.host}:{self.port}"
 
 
 class Shard(BaseModel):

@@ -6,7 +6,7 @@ The node config has `folder`, and perhaps `data` and `pretrained`. All else come
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from flwr.app import Context, Error, Message
 from flwr.client import NumPyClient
@@ -33,6 +33,7 @@ INTRODUCTION, FAREWELL = "introduction", "farewell"
 class Introduction(BaseModel):
     """All that a node tells of itself."""
 
+    format_version: Literal[1] = 1
     client_id: int
     federation: str
     global_digest: str

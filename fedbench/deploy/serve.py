@@ -33,7 +33,7 @@ def serve(server: ServerFolder, pairs: Pairs) -> RunResult:
         known = experiment.identity()
         if not folder.finished:  # Only the nodes can tell.
             del known["data_digest"]
-        folder.check(known, resume=options.resume)
+        experiment.check_folder(known)
         if folder.finished:
             console.say("This run is already finished.")
             return report(experiment, console)

@@ -37,7 +37,7 @@ app = ServerApp()
 def _main(grid: Grid, context: Context) -> None:
     def run(pairs: Pairs, console: Console) -> Experiment:
         server = ServerFolder(str(context.run_config["folder"]))
-        planned = load_experiment(server, pairs, console, None)
+        planned = load_experiment(server, pairs, console, remembered(server))
         nodes = Nodes(grid, server.keys(), planned.job.run.node_timeout, console.warn)
         nodes.briefing = _briefing(planned)
         met = _meet(server, nodes, planned.job, console)

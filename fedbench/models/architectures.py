@@ -35,6 +35,7 @@ FOR_IMAGES: dict[str, tuple[Callable[[Shape, int], Model], int]] = {
     "ResNet50-ImageNet": (partial(networks.resnet, depth=50), 1),
 }
 NAMES = [*FOR_IMAGES, "mlp", "linear"]
+#: The names that PFLlib and NIID-Bench have for them.
 _OTHER_NAMES = {"fedavgcnn": "CNN", "vgg": "VGG11", "mlr": "linear"}
 
 

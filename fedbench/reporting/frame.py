@@ -33,9 +33,8 @@ def load_results(folder: str | os.PathLike[str], *, pool_partitions: bool = Fals
         warnings.warn(listing(results.problems, len(results.problems)), stacklevel=2)
     names, metrics, options = [], [], []
     for table in results.tables:
-        cautions = notes.cautions(table)
         for row in table.rows:
-            said = " ".join([*cautions, *(f"{text}." for _, text in notes.remarks(row))])
+            said = notes.in_one_line(table, row)
             for run in row.runs:
                 names.append(
                     {

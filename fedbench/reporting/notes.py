@@ -161,3 +161,8 @@ def _said(row: Row, key: str) -> list[str]:
 def _said_by(rows: Iterable[Row], key: str) -> list[str]:
     texts = (run.config.get(key) for row in rows for run in row.members)
     return list(dict.fromkeys(printable(str(text)).rstrip(".") for text in texts if text))
+
+
+def in_one_line(table: Table, row: Row) -> str:
+    """Return all that must be said of a row, for a cell beside it."""
+    return " ".join([*cautions(table), *(f"{text}." for _, text in remarks(row))])

@@ -72,7 +72,9 @@ _SHORT = {"local_learning_rate": "lr", "pretrained_sha256": "pretrained"}
 
 def bearing(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options on which a run's result depends, short of its seed and its data."""
-    ours = str(config.get("algorithm_class", "fedbench.strategies.")).startswith("fedbench.strat")
+    ours = str(config.get("algorithm_class", "fedbench.strategies")).startswith(
+        "fedbench.strategies"
+    )
     method = str(config["algorithm"]) if ours else ""
     # Evaluating changes no result, unless the best evaluation is the one reported.
     idle = () if config.get("select") == "validation" else ("eval_gap",)

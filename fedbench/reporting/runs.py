@@ -19,6 +19,7 @@ from fedbench.reporting.options import CONDITIONS, REFERENCE_TWO_PREDICTORS, bea
 from fedbench.reporting.records import SCORES, Record, read_record
 
 #: The newest run folder, and study.json, that this release reads.
+#: Of the run folders and the study.json files that it reads.
 FORMAT_VERSION = 1
 REPORT_FOLDER = "report"
 _LARGEST_FILE = 2**24  # bytes

@@ -25,7 +25,7 @@ def results_csv(analyses: Sequence[Analysis]) -> bytes:
             rest = [
                 row.trained_with("local_epochs"),
                 row.trained_with("rounds"),
-                _notes(table, row),
+                notes.in_one_line(table, row),
             ]
             for key in keys:
                 values = row.values(key)
@@ -44,17 +44,13 @@ def comparisons_csv(analyses: Sequence[Analysis]) -> bytes:
             assert analysis.baseline
             found, names = case.difference, _names(analysis.table, case.row)
             numbers = [found.mean, found.low, found.high, found.n, found.p, case.p_holm]
-            said = _notes(analysis.table, case.row)
+            said = notes.in_one_line(analysis.table, case.row)
             lines.append([*names, case.metric, analysis.baseline.label, *numbers, said])
     return _csv(lines)
 
 
 def _names(table: Table, row: Row) -> list[str]:
     return [table.title, row.label, row.first.method, row.first.backbone_source]
-
-
-def _notes(table: Table, row: Row) -> str:
-    return " ".join([*notes.cautions(table), *(f"{text}." for _, text in notes.remarks(row))])
 
 
 def _csv(lines: list[list[Any]]) -> bytes:

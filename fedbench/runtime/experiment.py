@@ -1,6 +1,7 @@
 """An experiment: a job and its data, checked against each other before anything starts."""
 
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -175,19 +176,29 @@ class Experiment:
     def identity(self) -> dict[str, Any]:
         """Return the part of config.json on which the results depend."""
         values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
-        values["algorithm_class"] = f"{self.job.method.__module__}:{self.job.method.__qualname__}"
+        method = self.job.method
+        home = "fedbench.strategies" if method in builtin_methods().values() else method.__module__
+        values["algorithm_class"] = f"{home}:{method.__qualname__}"
         if self.job.run.select == "validation":  # The best round's predictor is saved on the way.
             values["save_predictors"] = self.job.run.save_predictors
         values["data_digest"] = self.federation.manifest.digest
         values["pretrained_sha256"] = self.pretrained and self.pretrained.sha256
         return values | ({"backbone_sha256": self.backbone.sha256} if self.backbone else {})
 
+    def defaults(self) -> dict[str, Any]:
+        """Return every option's default, which is what a run had that is older than the option."""
+        fields = all_fields(self.job.method)
+        return {name: to_jsonable_python(field.default) for name, field in fields.items()}
+
+    def check_folder(self, identity: Mapping[str, Any] | None = None) -> None:
+        """Refuse a folder that holds another run, or this one if it is not to be resumed."""
+        self.folder.check(identity or self.identity(), self.defaults(), resume=self.job.run.resume)
+
     def config(self, device: str, gpu: str) -> dict[str, Any]:
         """Return config.json: every method's flags, as the reference has it, then provenance."""
         job, backbone = self.job, self.backbone
-        flags = {name: to_jsonable_python(f.default) for name, f in all_fields(job.method).items()}
         return {
-            **flags,
+            **self.defaults(),
             **job.values(),
             "save_eval_detail": True,  # The reference writes it, and its scripts may look for it.
             **self.identity(),

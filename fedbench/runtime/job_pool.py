@@ -148,7 +148,7 @@ class RayPool(JobPool):
 
         super().__init__(say)
         self._ray: Any = ray
-        self._options, self.cluster_allocation = options, allocation
+        self._options, self._allocation = options, allocation
         room = int(self._ray.cluster_resources().get("CPU", 0)) // options.threads
         if not room:
             raise InputError(f"Ray has too few CPUs for --threads {options.threads}")
@@ -195,7 +195,7 @@ class RayPool(JobPool):
         while self._waiting and self._idle:
             self._say(f"starting {(task := self._waiting.popleft()).name}")
             self._start(task, self._idle.pop(), width=1)
-        share = self.cluster_allocation.gpu_share(self._size)
+        share = self._allocation.gpu_share(self._size)
         for _ in range(min(len(self._waiting), self._free) - len(self._starting)):
             kind = self._actor.options(num_cpus=self._options.threads, num_gpus=share)
             actor = kind.remote(Path.cwd())
@@ -203,7 +203,7 @@ class RayPool(JobPool):
 
     def _spread(self) -> None:
         # On GPUs a run takes its shares of all of them, so it has to be alone.
-        may = not self._waiting and (len(self._running) == 1 or not self.cluster_allocation.gpus)
+        may = not self._waiting and (len(self._running) == 1 or not self._allocation.gpus)
         for answer, job in list(self._running.items()):
             width = min(self._size // len(self._running), self._free + job.width)
             if job.can_move() and may and width >= 2 * job.width:
@@ -213,7 +213,7 @@ class RayPool(JobPool):
                 self._start(job.task, self._actor.options(num_cpus=0).remote(Path.cwd()), width)
 
     def _start(self, task: Task, actor: Any, width: int) -> None:
-        changes: dict[str, Any] = {"device": self.cluster_allocation.device, "device_id": None}
+        changes: dict[str, Any] = {"device": self._allocation.device, "device_id": None}
         if width == 1:
             changes |= {"runtime": "inline", "ray_address": None, "workers": None}
         else:
@@ -241,7 +241,7 @@ class RayPool(JobPool):
             self._ray.kill(job.actor)
             return self._after_a_death(job.task, str(error).strip().splitlines()[0])
         # After a failure, such as one of CUDA's, the process may be of no more use.
-        if job.width == 1 and (cause is None or not self.cluster_allocation.gpus):
+        if job.width == 1 and (cause is None or not self._allocation.gpus):
             self._idle.append(job.actor)
         else:
             self._ray.kill(job.actor)

@@ -71,7 +71,7 @@ def launch(pairs: Pairs) -> RunResult:
 def ready(experiment: Experiment, console: Console) -> Model | None:
     """Return the server's initial model, or None if the run is already finished."""
     folder = experiment.folder
-    folder.check(experiment.identity(), resume=experiment.job.run.resume)
+    experiment.check_folder()
     if folder.finished:
         console.say("This run is already finished.")
         folder.tidy()

@@ -13,7 +13,7 @@ from flwr.server.client_proxy import ClientProxy
 
 from fedbench.config import ModelOptions
 from fedbench.errors import InputError, RoundError, RunError
-from fedbench.messages import GRADIENT, TRAIN, Bundle, Key
+from fedbench.messages import DISSIMILARITY, TRAIN, Bundle, Key
 from fedbench.metrics import reported
 from fedbench.models.model import Model
 from fedbench.parameters import ArrayParameters
@@ -62,8 +62,7 @@ class RunServer(Server):
             first = self._method.roster.properties[0]
             device, gpu = str(first["device"]), str(first["gpu"])
             with folder.claim():
-                identity = experiment.identity() | {"device": device}
-                folder.check(identity, resume=experiment.job.run.resume)
+                experiment.check_folder(experiment.identity() | {"device": device})
                 if folder.finished:  # Another process has just completed it.
                     return History(), 0.0
                 try:
@@ -163,11 +162,13 @@ class RunServer(Server):
     def _gradients(
         self, exchange: Exchange, server_round: int, timeout: float | None
     ) -> Iterator[Reply]:
-        arrays, orders = Bundle({Key.PHASE: GRADIENT}, model=self._method.state["model"]).pack()
+        arrays, orders = Bundle(
+            {Key.PHASE: DISSIMILARITY}, model=self._method.state["model"]
+        ).pack()
         ins = FitIns(ArrayParameters.of(arrays), orders)
         gone, nodes = self._method.attendance.gone, self._method.roster.nodes
         calls = [(node, ins) for k, node in nodes.items() if k not in gone]
-        asking = Exchange(GRADIENT, exchange.step, "all")
+        asking = Exchange(DISSIMILARITY, exchange.step, "all")
         return self._one_by_one(calls, asking, server_round, timeout)
 
     def _one_by_one(

@@ -58,7 +58,9 @@ def export_onnx(predictor: Predictor, client_id: int | None, view: View, out: Pa
     for node in proto.graph.node:
         node.ClearField("metadata_props")  # They hold this machine's paths.
     facts = {"algorithm": predictor.algorithm, "caveat": predictor.caveat, "view": view}
-    facts["client_id"] = str(predictor.target if client_id is None else client_id)
+    facts["client_id"] = str(
+        predictor._stored.get("node", predictor.target) if client_id is None else client_id
+    )
     facts |= {
         key: json.dumps(predictor._stored[key])
         for key in ("class_names", "normalisation", "columns")

@@ -27,14 +27,14 @@ def read_bundle(path: Path) -> Bundle:
     try:
         with path.open("rb") as file, np.load(file) as archive:
             header = json.loads(archive["header"].tobytes())
-            if header["format_version"] != FORMAT_VERSION:
-                raise ValueError("it needs a newer fedbench")
-            arrays = [archive[f"arr_{i}"] for i in range(len(archive.files) - 1)]
-            return Bundle.unpack(arrays, header["scalars"])
+            if header["format_version"] == FORMAT_VERSION:
+                arrays = [archive[f"arr_{i}"] for i in range(len(archive.files) - 1)]
+                return Bundle.unpack(arrays, header["scalars"])
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise RunError(
             f"cannot read the saved state {path}: {error}. Delete resume/ to start over."
         ) from None
+    raise RunError(f"the saved state {path} needs a newer fedbench")
 
 
 class FolderStore:

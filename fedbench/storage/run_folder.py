@@ -55,10 +55,13 @@ class RunFolder:
         """Return the configuration that the run began with; nothing if it has not begun."""
         return read_json(self.config) if self.config.exists() else {}
 
-    def check(self, identity: Mapping[str, Any], *, resume: bool) -> None:
+    def check(
+        self, identity: Mapping[str, Any], defaults: Mapping[str, Any], *, resume: bool
+    ) -> None:
         """Refuse a folder that holds another run, or this one if it is not to be resumed.
 
-        `identity` is the part of the configuration on which the results depend.
+        `identity` is the part of the configuration on which the results depend. `defaults` stand
+        in for the options that a stored one lacks.
         """
         nearest = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))
         if not nearest.is_dir() or not (self.finished or os.access(nearest, os.W_OK)):
@@ -76,12 +79,9 @@ class RunFolder:
             raise InputError(
                 f"{self.path} was not written by this release of fedbench. {elsewhere}."
             )
-        elif changes := [
-            f"{key} {stored.get(key)}, not {value}"
-            for key, value in identity.items()
-            if stored.get(key) != value
-        ]:
-            raise InputError(f"the run in {self.path} has {'; '.join(changes)}. {elsewhere}.")
+        elif changed := changes({**defaults, **stored}, identity):
+            said = "; ".join(f"{key} {then}, not {now}" for key, then, now in changed)
+            raise InputError(f"the run in {self.path} has {said}. {elsewhere}.")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -116,6 +116,11 @@ class RunFolder:
         """Delete the resume points of a finished run."""
         if self.finished:
             shutil.rmtree(self._resume, ignore_errors=True)
+
+
+def changes(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Return (key, then, now) wherever a stored configuration is not that of `identity`."""
+    return [(key, stored.get(key), now) for key, now in identity.items() if stored.get(key) != now]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from fedbench.data.settings import configs_folder, find_setting, settings
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.files import expand, read_table
 from fedbench.job import all_fields
-from fedbench.registry import builtin_methods, find_method, method_names
+from fedbench.registry import find_method, method_names, proper_method_name
 from fedbench.strategies.base import Strategy
 from fedbench.study.tables import Table, by_long_name, split
 
@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 #: Where and on what a study runs. These are the same for all its runs.
 MACHINE = (
     *("output_root", "data_root", "device", "device_id", "runtime", "ray_address"),
-    *("workers", "threads", "quiet"),
+    *("workers", "threads", "node_timeout", "quiet"),
 )
 #: The options of a run that a study says in another way.
 RESERVED = {
@@ -178,12 +178,8 @@ def shipped() -> dict[str, Path]:
 
 def proper(name: str) -> str:
     """Spell a setting's or a built-in method's name in our way. Any other name stays."""
-    if setting := find_setting(name):
-        return setting.name
-    if ":" not in name and name not in builtin_methods():
-        plain = name.lower().replace("-", "")
-        return next((known for known in builtin_methods() if known.lower() == plain), name)
-    return name
+    setting = find_setting(name)
+    return setting.name if setting else proper_method_name(name)
 
 
 @contextmanager

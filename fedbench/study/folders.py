@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fedbench.errors import InputError
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
-from fedbench.storage.run_folder import RunFolder, read_json
+from fedbench.storage.run_folder import RunFolder, changes, read_json
 from fedbench.study.plan import Run
 
 #: Hidden, so that reports pass over it.
@@ -24,14 +24,14 @@ def load(run: Run) -> Experiment:
 
 def state(run: Run) -> State:
     """Look without writing anything. Refuse a folder that holds something other than our run."""
-    run.folder.check({}, resume=True)
+    run.folder.check({}, {}, resume=True)
     if not (stored := run.folder.stored_config()):
         return "new"
     if not run.data.exists():
         return "unchecked"
     if run.backbone and state(run.backbone) != "finished":
         return "changed"
-    if _differences(stored, load(run).identity()):
+    if _differences(stored, load(run)):
         return "changed"
     return "finished" if run.folder.finished else "unfinished"
 
@@ -43,16 +43,16 @@ def settle(run: Run, say: Callable[[str], None]) -> None:
     """
     folder, root = run.folder, run.job.run.output_root
     attic = root / SUPERSEDED / run.name
-    folder.check({}, resume=True)
+    folder.check({}, {}, resume=True)
     if not (folder.config.exists() or attic.exists()):
         return
-    identity = None if run.backbone and not run.backbone.folder.finished else load(run).identity()
-    if (stored := folder.stored_config()) and (changes := _differences(stored, identity)):
+    wanted = None if run.backbone and not run.backbone.folder.finished else load(run)
+    if (stored := folder.stored_config()) and (why := _differences(stored, wanted)):
         # Even heads that are not asked for now: a report would credit them to the new backbone.
         for head in _heads_on(run):
             _set_aside(head, root, ["its backbone"], say)
-        _set_aside(folder, root, changes, say)
-    if not folder.path.exists() and (earlier := _find(attic, identity)):
+        _set_aside(folder, root, why, say)
+    if not folder.path.exists() and (earlier := _find(attic, wanted)):
         folder.path.parent.mkdir(parents=True, exist_ok=True)
         earlier.rename(folder.path)
         folder.tidy()
@@ -78,17 +78,16 @@ def _set_aside(folder: RunFolder, root: Path, why: list[str], say: Callable[[str
     say(f"{name.as_posix()} has changed ({'; '.join(why)}). The old run is now {place}")
 
 
-def _find(attic: Path, identity: Mapping[str, Any] | None) -> Path | None:
+def _find(attic: Path, wanted: Experiment | None) -> Path | None:
     configs = sorted(attic.glob("*/config.json"))
-    return next((c.parent for c in configs if not _differences(read_json(c), identity)), None)
+    return next((c.parent for c in configs if not _differences(read_json(c), wanted)), None)
 
 
-def _differences(stored: Mapping[str, Any], identity: Mapping[str, Any] | None) -> list[str]:
-    """A head has no identity until its backbone is finished."""
-    if identity is None or stored.get("backbone_sha256") != identity.get("backbone_sha256"):
+def _differences(stored: Mapping[str, Any], wanted: Experiment | None) -> list[str]:
+    """A head has no experiment until its backbone is finished."""
+    if wanted is None or stored.get("backbone_sha256") != wanted.identity().get("backbone_sha256"):
         return ["its backbone"]
     return [
-        "its data" if key == "data_digest" else f"{key} {stored.get(key)} → {value}"
-        for key, value in identity.items()
-        if stored.get(key) != value
+        "its data" if key == "data_digest" else f"{key} {then} → {now}"
+        for key, then, now in changes({**wanted.defaults(), **stored}, wanted.identity())
     ]

@@ -31,7 +31,7 @@ def preflight(runs: Sequence[Run], machine: RunOptions, console: Console) -> Non
     elif machine.runtime != "ray":
         raise InputError(f"--ray_address is for --runtime ray, not {machine.runtime}")
     for run in runs:
-        run.folder.check({}, resume=True)
+        run.folder.check({}, {}, resume=True)
         require_tracker(run.job.run.track)
     for data in dict.fromkeys(run.data for run in runs):
         data.provide(machine.output_root, console)

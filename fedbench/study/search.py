@@ -10,15 +10,16 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from fedbench.config import search_of
-from fedbench.errors import needs_extra
+from fedbench.errors import InputError, needs_extra
 from fedbench.files import write_json
 from fedbench.job import method_options
 from fedbench.randomness import derive_seed
-from fedbench.storage.run_folder import read_json
+from fedbench.storage.run_folder import changes, read_json
 from fedbench.study.folders import load
 from fedbench.study.plan import TRAINING, Run
 from fedbench.study.tables import Table, digest
 
+FORMAT_VERSION = 1
 #: Random trials before Optuna's TPE starts to model the scores.
 _RANDOM_TRIALS = 5
 _DIGITS = 3
@@ -48,11 +49,15 @@ def tunable(run: Run) -> dict[str, FieldInfo]:
 
 
 def fingerprint(run: Run) -> str:
-    """Stand for all that a run's result depends on, whether or not its backbone exists yet."""
+    """Stand for all that a run's result depends on, whether or not its backbone exists yet.
+
+    Options at their defaults are left out, so that a new option leaves it as it is.
+    """
     if not run.backbone:
-        return digest(load(run).identity())
-    job = run.job
-    parts = [part.model_dump(mode="json") for part in (job.evaluation, job.strategy, job.client)]
+        experiment = load(run)
+        return digest({k: v for k, _, v in changes(experiment.defaults(), experiment.identity())})
+    job, halves = run.job, (run.job.evaluation, run.job.strategy, run.job.client)
+    parts = [part.model_dump(mode="json", exclude_defaults=True) for part in halves]
     own = job.run.model_dump(mode="json", include={"algorithm", "global_test", "fast_path"})
     return digest([fingerprint(run.backbone), own, *parts])
 
@@ -76,8 +81,10 @@ class Search:
         key = digest([[*map(fingerprint, runs)], ranges, metric])
         self._file = root / f"{runs[0].algorithm}-{key}.json"
         self._scratch = self._file.with_suffix("")
-        stored = read_json(self._file)["trials"] if self._file.exists() else []
-        self.trials = [Trial(**trial) for trial in stored]
+        stored = read_json(self._file) if self._file.exists() else {}
+        if stored and stored.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"{self._file} needs a newer fedbench")
+        self.trials = [Trial(**trial) for trial in stored.get("trials", [])]
 
     def propose(self) -> Table:
         """Return the next values: a function of the seed and of the trials so far, and no more."""
@@ -105,7 +112,8 @@ class Search:
     def record(self, trial: Trial) -> None:
         """Keep the score, and delete the runs."""
         self.trials.append(trial)
-        write_json(self._file, {"trials": [*map(asdict, self.trials)]})
+        trials = [*map(asdict, self.trials)]
+        write_json(self._file, {"format_version": FORMAT_VERSION, "trials": trials})
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def best(self, budget: int) -> Trial:

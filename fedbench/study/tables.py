@@ -9,7 +9,7 @@ from typing import Any, get_origin
 
 from pydantic.fields import FieldInfo
 
-from fedbench.config import aliases_of
+from fedbench.config import aliases_of, plain_name
 from fedbench.errors import InputError, suggestion
 
 Table = dict[str, Any]
@@ -25,11 +25,13 @@ def split(table: Table) -> tuple[Table, dict[str, Table]]:
 
 def by_long_name(table: Table, fields: Mapping[str, FieldInfo]) -> Table:
     """Key the values by their options' long names, and refuse a key that is none."""
-    names = {_plain(flag): name for name, f in fields.items() for flag in (*aliases_of(f), name)}
+    names = {
+        plain_name(flag): name for name, f in fields.items() for flag in (*aliases_of(f), name)
+    }
     found: Table = {}
     for key, value in table.items():
-        if (name := names.get(_plain(key))) is None:
-            raise InputError(f"there is no option {key!r}.{suggestion(_plain(key), fields)}")
+        if (name := names.get(plain_name(key))) is None:
+            raise InputError(f"there is no option {key!r}.{suggestion(plain_name(key), fields)}")
         if name in found:
             raise InputError(f"it has {name} twice")
         found[name] = value.strip() if isinstance(value, str) else value
@@ -83,10 +85,6 @@ def joined(words: Iterable[str]) -> str:
 def digest(value: Any) -> str:
     """Return 12 characters that stand for a value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def _plain(key: str) -> str:
-    return key.strip().lstrip("-").replace("-", "_").lower()
 
 
 def _is_axis(value: Any, field: FieldInfo) -> bool:

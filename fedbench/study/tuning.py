@@ -36,6 +36,7 @@ def tune(study: Study, metric: str, budget: int, console: Console) -> list[Searc
     by_method = _by_method(study, console)
     lock = FileLock(root / "lock", timeout=_LOCK_PATIENCE)
     preflight([run for runs in by_method.values() for run in runs], machine, console)
+    _require_defined(metric, next(iter(by_method.values()))[0])
     try:
         lock.acquire()
     except Timeout:
@@ -83,6 +84,19 @@ def _by_method(study: Study, console: Console) -> dict[str, list[Run]]:
                 "--methods, --backbone, or the flag of an option that the study varies."
             )
     return found
+
+
+def _require_defined(metric: str, run: Run) -> None:
+    """Refuse, before any trial, a metric that the kind of data rules out."""
+    manifest = run.data.opened[1].manifest
+    sees_all = all(map(all, manifest.train_counts)) and metric in ("client_unseen_class_acc", "u25")
+    if sees_all or (metric in TARGET_METRICS and manifest.target is None):
+        raise _undefined(metric)
+
+
+def _undefined(metric: str) -> InputError:
+    title = (METRICS | TARGET_METRICS)[metric]
+    return InputError(f"--metric {title} is undefined on these held-out samples")
 
 
 def _held_out(run: Run, machine: RunOptions) -> Run:
@@ -160,8 +174,7 @@ class _Tuner:
             return None
         found = [read_json(outcome.run.folder.metrics) for outcome in outcomes]
         if any(metrics.get(self._metric) is None for metrics in found):
-            title = (METRICS | TARGET_METRICS)[self._metric]
-            raise InputError(f"--metric {title} is undefined on these held-out samples")
+            raise _undefined(self._metric)
         return statistics.fmean(metrics[self._metric] for metrics in found)
 
     def _record(self, search: Search, trial: Trial) -> None:

@@ -122,7 +122,9 @@ def test_averaging_agrees_with_flower_and_keeps_shapes_and_types():
             model=weights_of(build_model("small-cnn", (3, 8, 8), 4, seed))
         ).pack()
         results.append(FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), n, scalars))
-    ours = average([Reply(*pair) for pair in enumerate(results)], "model")
+    replies = [Reply(*pair) for pair in enumerate(results)]
+    ours, sizes = average(replies, "model"), np.array([r.num_examples for r in results])
+    np.testing.assert_equal(average(replies, "model", weights=sizes), ours)
     theirs, _ = FlowerFedAvg(inplace=False).aggregate_fit(1, [(None, r) for r in results], [])
     for mean, flower, sent in zip(
         ours.values(), parameters_to_ndarrays(theirs), arrays, strict=True
