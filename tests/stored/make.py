@@ -1,0 +1,80 @@
+"""Write a sample of every stored format, from generated data: `python -m tests.stored.make NAME`.
+
+Add an archive when a format's version rises. Never replace one that a release has had.
+"""
+
+import contextlib
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+
+import fedbench
+from fedbench.cli.main import main
+from fedbench.registry import builtin_methods
+from fedbench.runtime import journal
+from fedbench.runtime.console import Console
+from tests.support import brief
+
+HERE = Path(__file__).parent
+OPTIONS = {"model": "mlp", "mlp_widths": "6", "rounds": 3, "batch_size": 8, "momentum": 0.5}
+OPTIONS |= {"runtime": "inline", "device": "cpu", "quiet": True, "data_root": "."}
+
+
+def prepare():
+    random, y = np.random.default_rng(0), np.arange(240) % 3
+    lit = (y[:, None] == np.arange(3))[..., None, None]
+    x = random.integers(130, size=(240, 3, 5, 5)) + 120 * lit
+    np.savez("raw.npz", x=x.astype(np.uint8), y=y)
+    rows = {"size": y + random.normal(size=240) / 4, "colour": random.choice(["red", "blå"], 240)}
+    pd.DataFrame(rows | {"label": np.array(["a", "b", "c"])[y]}).to_csv("raw.csv", index=False)
+    for out, *given in (
+        ("images", "raw.npz"),
+        ("table", "raw.csv"),
+        ("shifted", "raw.npz", "--target=shift", "--target_share=1", "--global_test_share=0.3"),
+    ):
+        assert not main(
+            ["prepare", *given, "--num_clients=3", "--partition=dirichlet:2", "--out", out]
+        )
+    Path("raw.npz").unlink()
+
+
+def stop_half_way(console, done, label):
+    if label.startswith("round 1"):
+        raise KeyboardInterrupt
+
+
+def write():
+    prepare()
+    for name, method in sorted(builtin_methods().items(), key=lambda item: item[0] != "FedAvg"):
+        data = "shifted" if method.needs_target else "images"
+        options = OPTIONS | brief(name) | {"algorithm": name, "dataset": data}
+        fedbench.run(**options, output_root="finished", ckpt_every=2 * (name == "FedAvg"))
+        if "backbone" not in options:
+            with (
+                patch.object(journal, "RESUME_BUDGET", 1e9),
+                patch.object(Console, "advance", stop_half_way),
+                contextlib.suppress(KeyboardInterrupt),
+            ):
+                fedbench.run(**options, output_root="unfinished")
+    run = fedbench.run(**OPTIONS, dataset="table", output_root="finished", local_learning_rate=0.1)
+    labels = fedbench.Predictor.load(run.path).predict(pd.read_csv("raw.csv"), 0)
+    np.save("labels.npy", labels.numpy())
+
+
+def anonymous(entry):
+    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+if __name__ == "__main__":
+    with (
+        tarfile.open(HERE.resolve() / f"{sys.argv[1]}.tar.xz", "x:xz") as archive,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+    ):
+        write()
+        archive.add(".", filter=anonymous)
