@@ -17,7 +17,8 @@ from fedbench.randomness import seeded
 
 #: Each network for images, and the smallest side that it takes.
 FOR_IMAGES: dict[str, tuple[Callable[[Shape, int], Model], int]] = {
-    "small-cnn": (networks.small_cnn, 1),
+    "small-cnn": (partial(networks.small_cnn, widths=(16, 32, 64), strides=(1, 2, 2)), 1),
+    "strided-cnn": (partial(networks.small_cnn, widths=(16, 32, 64, 128), strides=(2,) * 4), 1),
     "simple-cnn": (partial(networks.two_convolutions, maps=(6, 16), widths=(120, 84)), 16),
     "CNN": (partial(networks.two_convolutions, maps=(32, 64), widths=(512,)), 16),
     "VGG9": (networks.vgg9, 1),

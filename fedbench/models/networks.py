@@ -47,19 +47,19 @@ def two_convolutions(shape: Shape, num_classes: int, maps: Shape, widths: Shape)
     return Model(nn.Sequential(*layers), nn.Linear(widths[-1], num_classes))
 
 
-def small_cnn(shape: Shape, num_classes: int) -> Model:
-    """Return three blocks of convolution, BatchNorm and ReLU; the last two halve the map."""
-    widths = (shape[0], 16, 32, 64)
+def small_cnn(shape: Shape, num_classes: int, widths: Shape, strides: Shape) -> Model:
+    """Return blocks of convolution, BatchNorm and ReLU. The two before the last are its stages."""
     blocks = [
         nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, stride=2 if depth else 1, padding=1, bias=False),
+            nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False),
             nn.BatchNorm2d(outputs),
             nn.ReLU(),
         )
-        for depth, (inputs, outputs) in enumerate(pairwise(widths))
+        for (inputs, outputs), stride in zip(pairwise([shape[0], *widths]), strides, strict=True)
     ]
     base = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    return Model(base, nn.Linear(widths[-1], num_classes), stages={"0": 16, "1": 32})
+    stages = {str(depth): width for depth, width in [*enumerate(widths)][-3:-1]}
+    return Model(base, nn.Linear(widths[-1], num_classes), stages=stages)
 
 
 def _vgg_layers(shape: Shape, plan: Shape) -> tuple[list[nn.Module], int]:
