@@ -25,7 +25,8 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     """Return " Did you mean ...?" with the nearest known name, or nothing if none is near."""
     by_case = {candidate.lower(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.lower(), by_case, n=1)
-    return f" Did you mean {prefix}{by_case[nearest[0]]}?" if nearest else ""
+    meant = by_case[nearest[0]] if nearest else name
+    return f" Did you mean {prefix}{meant}?" if meant != name else ""
 
 
 def listing(items: Iterable[object], most: int = 12) -> str:

@@ -1,6 +1,7 @@
 """Named arrays and scalars: what a message carries, and what state consists of."""
 
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -13,6 +14,10 @@ Scalar = bool | bytes | float | int | str
 
 #: The phases that the base classes know.
 TRAIN, EVALUATE, DISSIMILARITY = "train", "evaluate", "dissimilarity"
+
+#: Held while arrays are read from NumPy's format. Its headers go through `ast`, which early
+#: releases of Python 3.11 and 3.12 cannot run in two threads at once (CPython's gh-106905).
+READING_ARRAYS = threading.Lock()
 
 _LAYOUT = "fedbench.layout"
 

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from flwr.common import Parameters, ndarray_to_bytes, parameters_to_ndarrays
 
-from fedbench.messages import Array
+from fedbench.messages import READING_ARRAYS, Array
 
 #: The shape and the type of each array.
 Outline = tuple[tuple[tuple[int, ...], str], ...]
@@ -38,7 +38,8 @@ def arrays_of(parameters: Parameters) -> list[Array]:
     """Return the arrays of either kind of `Parameters`."""
     if isinstance(parameters, ArrayParameters):
         return parameters.fetch()
-    return parameters_to_ndarrays(parameters)
+    with READING_ARRAYS:
+        return parameters_to_ndarrays(parameters)
 
 
 def outline_of(arrays: list[Array]) -> Outline:

@@ -1,5 +1,8 @@
 """Helpers for the tests of `fedbench prepare`."""
 
+import gzip
+import pickle
+import struct
 from itertools import count
 
 import numpy as np
@@ -10,6 +13,7 @@ from scipy import sparse
 from fedbench.cli.main import main
 from fedbench.data.prepared import PreparedFederation
 from fedbench.data.samples import Samples
+from fedbench.data.sources.cifar import CIFAR
 
 
 @pytest.fixture
@@ -71,3 +75,29 @@ def draw_folders(root, folders, each=12, side=8):
             Image.fromarray(image).save(root / folder / f"{i}.png")
         drawn[folder] = pixels.transpose(0, 3, 1, 2)
     return drawn
+
+
+def write_idx(folder, pixels, labels, packed=False):
+    """MNIST's four files. The last fifth of the images is the test set."""
+    cut = len(labels) * 4 // 5
+    folder.mkdir(parents=True)
+    for split, part in (("train", slice(cut)), ("t10k", slice(cut, None))):
+        for kind, array in (("images-idx3", pixels[part]), ("labels-idx1", labels[part])):
+            content = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+            content += array.astype(np.uint8).tobytes()
+            name = f"{split}-{kind}-ubyte"
+            (folder / (name + ".gz" * packed)).write_bytes(
+                gzip.compress(content) if packed else content
+            )
+    return folder
+
+
+def write_cifar(root, size):
+    """Make `root` a data root with generated images as CIFAR-10's batches."""
+    (folder := root / "cifar-10-batches-py").mkdir(parents=True)
+    x = np.random.default_rng(0).integers(256, size=(size, 3072), dtype=np.uint8)
+    for name, part in zip(CIFAR["cifar10"].batches, np.split(np.arange(size), 6), strict=True):
+        batch = {"data": x[part], "labels": (part % 10).tolist()}
+        (folder / name).write_bytes(pickle.dumps(batch, 2))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}, 2))
+    return root

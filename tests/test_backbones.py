@@ -183,6 +183,7 @@ def test_one_flipped_bit_in_a_checkpoint_is_noticed(run, small):
     ("more", "cause"),
     [
         ({"backbone": "FedAvgg"}, "Run that method first.*Did you mean FedAvg"),
+        ({"backbone": "FedLC"}, "Run that method first.*seed and goal.$"),
         ({"backbone": "FedAvg", "hpfl_backbone_source": "FedYoYo"}, "comes from FedAvg"),
         ({"train_backbone": True}, "HPFL trains no backbone"),
     ],

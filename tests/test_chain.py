@@ -63,6 +63,7 @@ def compare(stock, shape, sizes, loss=plain, change=None, momentum=0.9, decay=0.
         ("small-cnn", (1, 8, 8), [1, 2, 3, 4, 5, 11, 23, 64], {}),
         ("small-cnn", (3, 13, 9), [7, 7], {"momentum": 0, "decay": 0}),
         ("small-cnn", (3, 48, 48), [21], {"momentum": 0}),
+        ("strided-cnn", (1, 28, 28), [32, 9], {}),
         ("ResNet18", (3, 32, 32), [10, 7], {"momentum": 0, "decay": 0}),
         ("ResNet18", (3, 19, 40), [6, 6], {"crop": False}),
         pytest.param("ResNet18", (3, 32, 32), [64, 33], {}, marks=pytest.mark.slow),

@@ -12,9 +12,9 @@ from fedbench.cli.main import main
 from fedbench.cli.niid import NiidOptions, translate
 from fedbench.data.prepared import PreparedFederation
 from fedbench.job import Job
-from tests.preparing import bag, bag_of
+from tests.preparing import bag, bag_of, write_idx
 from tests.support import detail, read_json
-from tests.test_sources import LABELS, PIXELS, write_idx
+from tests.test_sources import LABELS, PIXELS
 
 LEADERBOARD = (
     "--model=simple-cnn --dataset=generated --lr=0.01 --batch-size=64 --epochs=10 --n_parties=4 "
@@ -69,7 +69,7 @@ def test_the_protocol():
     "partition", ["homo", "noniid-labeldir", "noniid-#label5", "iid-diff-quantity"]
 )
 def test_get_partition_dict_is_the_partition_of_a_run(niid, tmp_path, partition):
-    write_idx(tmp_path / "MNIST" / "raw")
+    write_idx(tmp_path / "MNIST" / "raw", PIXELS, LABELS)
     states = np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     parts = fedbench.get_partition_dict("mnist", partition, 2, init_seed=3, datadir=tmp_path)
     assert states == (np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())

@@ -1,6 +1,5 @@
 """The known data sets in their own formats, plain arrays, generated data and the hub."""
 
-import gzip
 import json
 import struct
 
@@ -14,7 +13,7 @@ from torchvision import datasets
 from fedbench.data.npz import NpzFederation
 from fedbench.data.sources import generated, known
 from fedbench.metrics import METRICS
-from tests.preparing import bag, bag_of, everything, sizes
+from tests.preparing import bag, bag_of, everything, sizes, write_idx
 from tests.support import npz_federation
 from tests.test_cifar import Payload
 
@@ -23,23 +22,10 @@ RANDOM = np.random.default_rng(0)
 PIXELS, LABELS = RANDOM.integers(256, size=(50, 28, 28), dtype=np.uint8), np.arange(50) % 10
 
 
-def write_idx(folder, packed=False):
-    folder.mkdir(parents=True)
-    for split, part in (("train", slice(40)), ("t10k", slice(40, 50))):
-        for kind, array in (("images-idx3", PIXELS[part]), ("labels-idx1", LABELS[part])):
-            content = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
-            content += array.astype(np.uint8).tobytes()
-            name = f"{split}-{kind}-ubyte"
-            (folder / (name + ".gz" * packed)).write_bytes(
-                gzip.compress(content) if packed else content
-            )
-    return folder
-
-
 def test_idx_files_read_as_in_torchvision(prepare, tmp_path):
-    raw = write_idx(tmp_path / "FashionMNIST" / "raw")
+    raw = write_idx(tmp_path / "FashionMNIST" / "raw", PIXELS, LABELS)
     theirs = datasets.FashionMNIST(tmp_path, train=False)
-    packed = write_idx(tmp_path / "fashion-mnist", packed=True)
+    packed = write_idx(tmp_path / "fashion-mnist", PIXELS, LABELS, packed=True)
     for source in ([raw.parent], [packed], ["Fashion-MNIST", "--data_root", tmp_path]):
         federation = prepare(*source, *IID)
         assert bag_of(federation.global_test()) == bag(theirs.data, theirs.targets)
@@ -55,7 +41,7 @@ def test_idx_files_read_as_in_torchvision(prepare, tmp_path):
 
 def test_a_missing_data_set_is_downloaded_or_the_way_to_it_is_given(prepare, tmp_path, monkeypatch):
     assert [len(known.official_files(name)) for name in ("mnist", "fmnist", "svhn")] == [4, 4, 2]
-    files = sorted(write_idx(tmp_path / "mirror", packed=True).iterdir())
+    files = sorted(write_idx(tmp_path / "mirror", PIXELS, LABELS, packed=True).iterdir())
     listed = [(file.as_uri(), datasets.utils.calculate_md5(file)) for file in files]
     monkeypatch.setattr(known, "official_files", lambda _: listed)
     for downloads in (4, 0):

@@ -1,12 +1,10 @@
 """The shipped studies against the commands that they stand for, and the reading of a study."""
 
-import pickle
 import re
 from collections import Counter
 from contextlib import ExitStack
 from itertools import product
 
-import numpy as np
 import pytest
 
 from fedbench import InputError
@@ -16,13 +14,12 @@ from fedbench.cli.niid_data import deal
 from fedbench.cli.sweep import SweepOptions
 from fedbench.data.prepare import write_plan
 from fedbench.data.prepared import PreparedFederation
-from fedbench.data.sources.cifar import CIFAR
 from fedbench.job import Job
 from fedbench.runtime.console import Console
 from fedbench.study.file import Study, shipped
 from fedbench.study.flags import read_command
 from fedbench.study.plan import plan, shard
-from tests.preparing import draw_folders
+from tests.preparing import draw_folders, write_cifar
 from tests.support import ROOT
 from tests.test_presets import LINES, NOT_PRESET, job_of
 
@@ -56,15 +53,7 @@ def digest_of(run):
 
 @pytest.fixture(scope="module")
 def cifar(tmp_path_factory):
-    """A data root with 6,000 generated images as CIFAR-10's batches."""
-    root = tmp_path_factory.mktemp("cifar")
-    (folder := root / "cifar-10-batches-py").mkdir()
-    x = np.random.default_rng(0).integers(256, size=(6000, 3072), dtype=np.uint8)
-    for name, part in zip(CIFAR["cifar10"].batches, np.split(np.arange(6000), 6), strict=True):
-        batch = {"data": x[part], "labels": (part % 10).tolist()}
-        (folder / name).write_bytes(pickle.dumps(batch, 2))
-    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}, 2))
-    return root
+    return write_cifar(tmp_path_factory.mktemp("cifar"), 6000)
 
 
 def test_a_dry_run_of_each_has_the_manuals_number_of_runs_and_writes_nothing(tmp_path, capsys):

@@ -153,6 +153,17 @@ def test_only_what_a_run_reads_and_was_not_given_is_searched(tune):
     assert chosen(tune, "FedProx")["mu"] == 1
 
 
+def test_an_option_that_both_halves_of_a_method_have_is_searched_once(tune):
+    twice = [
+        name
+        for name, method in builtin_methods().items()
+        for keys in [[key for owner in method_options(method) for key in owner.model_fields]]
+        if len(keys) > len(set(keys)) and not method.needs_target
+    ]
+    assert twice
+    assert [*tune(",".join(twice), "--trials", 1, "--rounds", 1)] == twice
+
+
 def test_a_head_is_tuned_on_the_backbone_that_the_preset_gives_it(tune, data, tmp_path):
     trials = tune("GHLDA,FedAvg", "--trials", 4, "--backbone", "FedAvg", "--metric", "Global")
     assert chosen(tune, "FedAvg") != trials["FedAvg"][0][1]

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedbench.errors import RunError
 from fedbench.files import atomic
-from fedbench.messages import Bundle
+from fedbench.messages import READING_ARRAYS, Bundle
 
 FORMAT_VERSION = 1
 
@@ -25,7 +25,7 @@ def write_bundle(path: Path, bundle: Bundle, *, durable: bool = True) -> None:
 def read_bundle(path: Path) -> Bundle:
     """Read what `write_bundle` wrote. The archive's checksums reveal damage."""
     try:
-        with path.open("rb") as file, np.load(file) as archive:
+        with READING_ARRAYS, path.open("rb") as file, np.load(file) as archive:
             header = json.loads(archive["header"].tobytes())
             if header["format_version"] == FORMAT_VERSION:
                 arrays = [archive[f"arr_{i}"] for i in range(len(archive.files) - 1)]

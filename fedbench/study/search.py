@@ -44,8 +44,8 @@ def tunable(run: Run) -> dict[str, FieldInfo]:
     unread = {*method.client.ignores, *(TRAINING if run.backbone else ())}
     if run.data.opened[1].manifest.target is None:
         unread.add("target_learning_rate")
-    fields = (item for owner in method_options(method) for item in owner.model_fields.items())
-    return {name: f for name, f in sorted(fields) if search_of(f) and name not in unread}
+    fields = {name: f for owner in method_options(method) for name, f in owner.model_fields.items()}
+    return {name: f for name, f in sorted(fields.items()) if search_of(f) and name not in unread}
 
 
 def fingerprint(run: Run) -> str:
