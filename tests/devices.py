@@ -15,7 +15,7 @@ class pretend_accelerator(TorchDispatchMode):  # noqa: N801
     def __init__(self):
         super().__init__()
         self.operations, self._random = 0, torch.Generator().manual_seed(0)
-        #: Where the host would have waited: for a read, or for a copy from its own memory.
+        #: Where the host would have waited: for a read, or for a copy that is not queued.
         self.waits = []
 
     def _read(self, shape, dtype):
@@ -30,7 +30,8 @@ class pretend_accelerator(TorchDispatchMode):  # noqa: N801
         if op is aten._to_copy.default:
             sides.add(kwargs.get("device", args[0].device).type)
         copies = op in (aten._to_copy.default, aten.copy_.default) and len(sides) > 1
-        if copies or (
+        queued = kwargs.get("non_blocking") and tensors[0].is_cpu
+        if (copies and not queued) or (
             op in (aten._local_scalar_dense.default, aten.equal.default) and "meta" in sides
         ):
             frames = (f for f, _ in traceback.walk_stack(None))
