@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fedbench.arguments import Parser
 from fedbench.errors import InputError
 from fedbench.files import read_table
 from fedbench.job import Pairs, all_fields, fields_for, method_of
 from fedbench.job_file import is_job_file, translate_job
+from fedbench.storage.run_folder import RECORDED, check_version
 
 _LARGEST_FILE = 2**20  # bytes
 
@@ -42,11 +44,17 @@ def read_options(path: Path) -> Pairs:
     }
     if is_job_file(table):
         return translate_job(table, path)
-    pairs = list(table.items())
-    if "run_dir" in table:
-        rounds, last = table.get("rounds"), table.get("global_rounds")
-        if isinstance(rounds, int) and isinstance(last, int) and rounds != last + 1:
-            raise InputError(f"{path}: rounds must be global_rounds + 1. Change both, or keep one.")
-        own = fields_for(method_of(pairs))
-        return [(name, value) for name, value in pairs if name in own]
-    return pairs
+    return _options_of_a_run(table, path) if "run_dir" in table else [*table.items()]
+
+
+def _options_of_a_run(config: dict[str, Any], path: Path) -> Pairs:
+    """Leave out the recorded facts and other methods' flags, but nothing that a user has added."""
+    check_version(config, path)
+    rounds, last = config.get("rounds"), config.get("global_rounds")
+    if isinstance(rounds, int) and isinstance(last, int) and rounds != last + 1:
+        raise InputError(f"{path}: rounds must be global_rounds + 1. Change both, or keep one.")
+    method = method_of([*config.items()])
+    # The reference's file has flags of its own.
+    known = RECORDED | all_fields(method).keys() if "format_version" in config else config.keys()
+    unread = known - fields_for(method).keys()
+    return [(name, value) for name, value in config.items() if name not in unread]

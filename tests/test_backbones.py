@@ -124,6 +124,10 @@ def test_a_backbone_that_does_not_belong_is_refused(run, tmp_path):
     checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
     with pytest.raises(InputError, match="is damaged"):
         run(**head)
+    later = read_json(checkpoint.parent) | {"format_version": 2}
+    checkpoint.with_name("config.json").write_text(json.dumps(later))
+    with pytest.raises(InputError, match="needs a newer fedbench"):
+        run(**head)
     checkpoint.with_name("config.json").unlink()
     with pytest.raises(InputError, match=r"needs its run's config\.json"):
         run(**head)

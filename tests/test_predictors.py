@@ -133,6 +133,8 @@ def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
 def exported(run, out, *more):
     assert main(["export", str(run), "--client", "2", "--out", str(out), *more]) == 0
     session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
+    facts = session.get_modelmeta().custom_metadata_map
+    assert (facts["format_version"], facts["client_id"]) == ("1", "2")
     return lambda x: session.run(["logits"], {"images": x})[0].argmax(1)
 
 

@@ -140,9 +140,22 @@ def test_an_unfinished_run_needs_resume_and_a_strangers_folder_is_left_alone(opt
 def test_a_runs_config_gives_that_run_again(run, tmp_path):
     first = run(algorithm="FedROD", momentum=0.5, seed=3)
     assert_same_run(fedbench.run(first.path / "config.json", goal="again").path, first.path)
-    (tmp_path / "edited.json").write_text(json.dumps(read_json(first.path) | {"global_rounds": 9}))
-    with pytest.raises(InputError, match=r"rounds must be global_rounds \+ 1"):
-        fedbench.run(tmp_path / "edited.json")
+    head = run(algorithm="SASP", seed=3, backbone_ckpt=next(first.path.rglob("*terminal.pt")))
+    assert fedbench.run(head.path / "config.json", goal="again").metrics == head.metrics
+
+
+def test_no_edit_of_a_runs_config_is_passed_over(run, tmp_path):
+    config, edited = read_json(run().path), tmp_path / "edited.json"
+    for edit, said in [
+        ({"global_rounds": 9}, r"rounds must be global_rounds \+ 1"),
+        ({"local_epoch": 3}, "Did you mean local_epochs"),
+        ({"format_version": 2}, "needs a newer fedbench"),
+    ]:
+        edited.write_text(json.dumps(config | edit))
+        with pytest.raises(InputError, match=said):
+            fedbench.run(edited)
+    edited.write_text(json.dumps(config | {"lr": 0.125}))
+    assert read_json(fedbench.run(edited, goal="edited").path)["local_learning_rate"] == 0.125
 
 
 def test_a_run_that_is_older_than_an_option_had_its_default(options):

@@ -77,8 +77,8 @@ def idle_clients(job: Job, manifest: Manifest, model: Model) -> list[str]:
     counted = job.method.client.weighs_when_idle
     fate = "leave the model unchanged, at their full weight" if counted else "are left out"
     return [
-        f"{len(idle)} clients have fewer than {least[idle[0]]} training samples, so they take no "
-        f"step and {fate}: {listing(idle, 50)}"
+        f"clients with fewer than {least[idle[0]]} training samples take no step and {fate}. "
+        f"That is {len(idle)} of {len(sizes)}: {listing(idle, 50)}"
     ]
 
 

@@ -58,6 +58,7 @@ def export_onnx(predictor: Predictor, client_id: int | None, view: View, out: Pa
     for node in proto.graph.node:
         node.ClearField("metadata_props")  # They hold this machine's paths.
     facts = {"algorithm": predictor.algorithm, "caveat": predictor.caveat, "view": view}
+    facts["format_version"] = "1"
     facts["client_id"] = str(
         predictor._stored.get("node", predictor.target) if client_id is None else client_id
     )

@@ -17,6 +17,21 @@ from fedbench.storage.bundles import FolderStore
 FORMAT_VERSION = 1
 #: Seconds to wait for the lock: the processes of a run that was just killed take a moment to end.
 _LOCK_PATIENCE = 3
+#: The entries of config.json that are facts about the run, and no options.
+RECORDED = {
+    *("format_version", "run_dir", "save_eval_detail", "algorithm_class", "pretrained_sha256"),
+    *("predictor", "two_predictors", "caveat", "shares_backbone"),
+    *("backbone_source", "backbone_goal", "backbone_warning", "backbone_sha256"),
+    *("data_path", "data_digest", "data_partition", "data_warning", "target"),
+    *("fedbench_version", "python_version", "torch_version", "torchvision_version"),
+    *("numpy_version", "flwr_version", "device_name", "cpu_kernels"),
+}
+
+
+def check_version(config: Mapping[str, Any], path: Path) -> None:
+    """Refuse the config.json of a later release. The reference's has no version."""
+    if (version := config.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version!r:.20}: it needs a newer fedbench")
 
 
 class RunFolder:

@@ -174,5 +174,5 @@ def test_steps_of_tiny_clients(tmp_path, n, drop_last, steps):
 def test_clients_that_take_no_step_are_named(run, tmp_path, capsys):
     folder = npz_federation(tmp_path / "data", [1, 9, 11], shape=(3, 32, 32))
     result = run(dataset=folder, batch_size=10, rounds=1)
-    assert "unchanged, at their full weight: 0, 1\n" in capsys.readouterr().err
+    assert "unchanged, at their full weight. That is 2 of 3: 0, 1\n" in capsys.readouterr().err
     assert np.isfinite(result.metrics["train_loss"])
