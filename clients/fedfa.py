@@ -76,6 +76,11 @@ class FedFAOptions(ClientOptions):
             )
         return shortest
 
+    def last_batch(self, samples: int) -> int:
+        """Count the sample that a lone last one takes from its neighbour."""
+        size = super().last_batch(samples)
+        return 2 if size == 1 < samples else size
+
 
 class FedFAClient(FedAvgClient):
     """Both losses use the received anchors for the whole round."""

@@ -67,6 +67,10 @@ class ClientOptions(Options):
             raise InputError("--batch_size 1: BatchNorm cannot train on one sample; use 2 or more")
         return self.batch_size if self.drop_last else smallest_batch(model)
 
+    def last_batch(self, samples: int) -> int:
+        """Return the size of the short batch that ends a pass over so many samples, or 0."""
+        return 0 if self.drop_last else samples % self.batch_size
+
     def fewest_samples(self, model: nn.Module) -> int:
         """Return the fewest samples with which a client takes a training step."""
         return self.shortest_batch(model)

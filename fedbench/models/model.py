@@ -1,7 +1,8 @@
 """The shape that every model has: a backbone and a head over its features."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +63,19 @@ class Multilayer(nn.Module):
                 hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(pool))
             features = self.backbone(x)
         return torch.cat([*pooled, features], dim=1)
+
+
+def trace(
+    model: nn.Module, shape: Sequence[int], layers: Iterable[nn.Module]
+) -> list[tuple[nn.Module, Any, Any]]:
+    """Run one blank input through `model`. Return each call of `layers`, its inputs and output."""
+    calls: list[tuple[nn.Module, Any, Any]] = []
+    with ExitStack() as stack, torch.no_grad():
+        for layer in layers:
+            stack.enter_context(layer.register_forward_hook(lambda *call: calls.append(call)))
+        stack.callback(model.train, model.training)
+        model.eval()(next(model.parameters()).new_zeros(1, *shape))
+    return calls
 
 
 def smallest_batch(model: nn.Module) -> int:

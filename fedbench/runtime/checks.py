@@ -7,7 +7,7 @@ from fedbench.data.settings import settings
 from fedbench.errors import InputError, listing
 from fedbench.job import Job
 from fedbench.messages import TRAIN
-from fedbench.models.model import Model, smallest_batch
+from fedbench.models.model import Model, batch_norms, smallest_batch, trace
 from fedbench.strategies.base import Strategy
 from fedbench.training.batches import cut
 
@@ -79,6 +79,23 @@ def idle_clients(job: Job, manifest: Manifest, model: Model) -> list[str]:
     return [
         f"clients with fewer than {least[idle[0]]} training samples take no step and {fate}. "
         f"That is {len(idle)} of {len(sizes)}: {listing(idle, 50)}"
+    ]
+
+
+def tiny_batches(job: Job, manifest: Manifest, model: Model) -> list[str]:
+    """Return a warning if a last batch leaves a BatchNorm two or three values to normalise."""
+    last = [
+        (job.client.of_target() if k == manifest.target else job.client).last_batch(sum(counts))
+        for k, counts in enumerate(manifest.train_counts)
+    ]
+    tiny, norms = [k for k, size in enumerate(last) if size in (2, 3)], batch_norms(model)
+    calls = trace(model, manifest.input_shape, norms) if tiny and norms else []
+    if not any(y[0, 0].numel() == 1 for _, _, y in calls):
+        return []
+    return [
+        "some clients end each epoch with a batch of 2 or 3 samples, on which this model's "
+        "BatchNorm can make one step wreck the weights. --drop_last true leaves it out. "
+        f"They are: {listing(tiny, 50)}"
     ]
 
 

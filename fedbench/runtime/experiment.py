@@ -26,6 +26,7 @@ from fedbench.runtime.checks import (
     check_method,
     idle_clients,
     idle_options,
+    tiny_batches,
     unknown_range,
 )
 from fedbench.runtime.console import Console
@@ -160,8 +161,9 @@ class Experiment:
         found += (
             method.review(job.client) + idle_options(job, manifest) + unknown_range(job, manifest)
         )
-        idle = idle_clients(job, manifest, model)
-        return found if self.backbone or job.method.client.pools_data else found + idle
+        if self.backbone or job.method.client.pools_data:
+            return found
+        return found + idle_clients(job, manifest, model) + tiny_batches(job, manifest, model)
 
     @property
     def _leak_warning(self) -> str | None:

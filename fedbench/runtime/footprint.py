@@ -1,8 +1,8 @@
 """Estimate how much of a GPU's memory one worker needs."""
 
-import torch
 from torch import Tensor
 
+from fedbench.models.model import trace
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.resources import Allocation
 from fedbench.training.workspace import FEATURE_BATCH
@@ -17,16 +17,11 @@ def footprint(experiment: Experiment, allocation: Allocation) -> int | None:
     """Return a generous number of bytes, from one blank input's way through the model."""
     if not allocation.gpu_memory:
         return None
-    model, manifest = experiment.model().eval(), experiment.federation.manifest
+    model, manifest = experiment.model(), experiment.federation.manifest
     x = model.head.weight.new_zeros(1, *manifest.input_shape)
-    maps = [x.nbytes]
-    for layer in model.modules():
-        if not [*layer.children()]:
-            layer.register_forward_hook(
-                lambda _, __, y: maps.append(y.nbytes) if isinstance(y, Tensor) else None
-            )
-    with torch.no_grad():
-        model(x)
+    leaves = [layer for layer in model.modules() if not [*layer.children()]]
+    outputs = [y for _, _, y in trace(model, manifest.input_shape, leaves)]
+    maps = [y.nbytes for y in (x, *outputs) if isinstance(y, Tensor)]
     # A step keeps every map, of up to three views; evaluation keeps a few at a time.
     work = max(3 * experiment.job.client.batch_size * sum(maps), 4 * FEATURE_BATCH * max(maps))
     sizes = [sum(counts) for counts in manifest.train_counts]

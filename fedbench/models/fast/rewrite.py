@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedbench.models.fast.backbones import FastSequential
 from fedbench.models.fast.conv import LiveConv2d, gains, is_plain, taps_of
 from fedbench.models.fast.norm import FusedNorm
-from fedbench.models.model import Model
+from fedbench.models.model import Model, trace
 
 
 def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True) -> Model:
@@ -72,19 +72,9 @@ def _cut_down(model: nn.Module) -> dict[str, LiveConv2d]:
 
 
 def _input_sizes(model: Model, shape: tuple[int, ...]) -> dict[str, set[tuple[int, int]]]:
-    """Run one blank input through the model and note the maps that each convolution gets."""
+    """Return the sizes of the maps that each convolution gets."""
     sizes: dict[str, set[tuple[int, int]]] = defaultdict(set)
-    names = {module: name for name, module in model.named_modules() if type(module) is nn.Conv2d}
-
-    def note(conv: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        assert isinstance(conv, nn.Conv2d)
-        sizes[names[conv]].add((inputs[0].shape[-2], inputs[0].shape[-1]))
-
-    hooks = [conv.register_forward_pre_hook(note) for conv in names]
-    training = model.training
-    with torch.no_grad():
-        model.eval()(next(model.parameters()).new_zeros(1, *shape))
-    model.train(training)
-    for hook in hooks:
-        hook.remove()
+    names: dict[nn.Module, str] = {m: n for n, m in model.named_modules() if type(m) is nn.Conv2d}
+    for layer, inputs, _ in trace(model, shape, names):
+        sizes[names[layer]].add((inputs[0].shape[-2], inputs[0].shape[-1]))
     return sizes
