@@ -6,7 +6,6 @@ processes that work in its scratch folder, and deletes that.
 """
 
 import ctypes
-import os
 import select
 import shutil
 import signal
@@ -31,6 +30,7 @@ class Keeper:
         self, folder: Path, command: Sequence[str] = (), variables: Mapping[str, str] | None = None
     ) -> None:
         self.log = folder / "keeper.log"
+        self._children: list[psutil.Process] = []
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", __file__, str(folder), *command],
@@ -46,8 +46,10 @@ class Keeper:
         """Whether the command was started and is gone."""
         if self._process.poll() is not None:
             return True
-        children = psutil.Process(self._process.pid).children()
-        return bool(children) and not any(is_running(child.pid) for child in children)
+        if any(is_running(child.pid) for child in self._children):
+            return False  # Listing the children would read every process of the machine.
+        self._children = psutil.Process(self._process.pid).children()
+        return bool(self._children) and not any(is_running(child.pid) for child in self._children)
 
     def ask_command_to_end(self, patience: float) -> None:
         """Send the command SIGTERM, and give it so many seconds."""
@@ -86,7 +88,7 @@ def _keep(folder: str, command: list[str]) -> None:
         _watch(folder, found)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _kill([*found, *_ray_processes(folder, psutil.process_iter())])
+        _kill([*found, *_ray_processes(folder, psutil.pids())])
         while descendants := psutil.Process().children(recursive=True):
             _kill(descendants)
             psutil.wait_procs(descendants, timeout=1)
@@ -94,21 +96,25 @@ def _keep(folder: str, command: list[str]) -> None:
 
 
 def _watch(folder: str, found: set[psutil.Process]) -> None:
-    """Until the pipe stirs, gather the run's Ray processes and their descendants.
+    """Until the pipe stirs, gather Ray's workers: by the end, their parent may be dead.
 
-    Workers do not name the folder, and by the end their parent may be dead.
+    Each process is read once, so watching costs little however many the machine has.
     """
-    run = psutil.Process(os.getppid())
+    known: set[int] = set()
     while not select.select([sys.stdin], [], [], _WATCH)[0]:
-        with suppress(psutil.NoSuchProcess):
-            found.update(_ray_processes(folder, run.children()))
+        present = set(psutil.pids())
+        found.update(_ray_processes(folder, present - known))
+        known = present
 
 
-def _ray_processes(folder: str, among: Iterable[psutil.Process]) -> Iterator[psutil.Process]:
-    for process in among:
+def _ray_processes(folder: str, pids: Iterable[int]) -> Iterator[psutil.Process]:
+    """Yield those that name Ray's part of the folder, or descend from one that does."""
+    for pid in pids:
         with suppress(psutil.Error):
-            if any(f"={folder}/ray/" in argument for argument in process.cmdline()):
-                yield from (process, *process.children(recursive=True))
+            process = psutil.Process(pid)
+            arguments = (a for p in (process, *process.parents()) for a in p.cmdline())
+            if any(f"={folder}/ray/" in argument for argument in arguments):
+                yield process
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:
