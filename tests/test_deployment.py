@@ -90,60 +90,6 @@ def simulated(options):
     ).path
 
 
-@pytest.fixture(scope="module")
-def standing(tmp_path_factory, request):
-    """Nodes that stay up from run to run, for methods with a target and without."""
-
-    @cache
-    def of(needs_target):
-        manager = deployed(tmp_path_factory.mktemp("lab"), "FedDAF" if needs_target else "FedAvg")
-        site = manager.__enter__()
-        request.addfinalizer(lambda: manager.__exit__(None, None, None))
-        for k in range(3):
-            site.join(k)
-        return site
-
-    return of
-
-
-@pytest.mark.parametrize(
-    "method",
-    [
-        pytest.param(name, marks=() if name == QUICK else pytest.mark.slow)
-        for name, method in builtin_methods().items()
-        if not method.client.pools_data
-    ],
-)
-def test_it_equals_the_simulation_and_each_node_keeps_its_predictor(method, standing, tmp_path):
-    needs_target = builtin_methods()[method].needs_target
-    site = standing(needs_target)
-    options = options_for(method, site, tmp_path)
-    run, expected = site.finish(options), simulated(options)
-    assert_same_run(run, expected, predictors=False)
-    assert not site.lab.shell(0, 'find "$@" -name "*.npy"', site.out, site.dataset)
-
-    all_of_them, on_server = checksums(deployment(expected)), checksums(deployment(run))
-    for k in [0] if needs_target else range(3):
-        (own,) = site.nodes[k].glob(f"results/{run.name}_*")
-        assert [c for c in checksums(deployment(own)) if c] == [all_of_them[k]]
-        assert not list(own.rglob("*.npz"))  # The finished run's private states are gone.
-        x = PreparedFederation.open(site.dataset).shard(k, "test").x
-        assert Predictor.load(own).predict(x).equal(Predictor.load(expected).predict(x, k))
-    if method in SHARED:
-        assert on_server == all_of_them
-    if method in (QUICK, "FedRep", "FedLog", "Local", "pFedFDA"):
-        assert on_server == [None] * 3
-        assert not deployment(run)["backbones"]
-    if method in (QUICK, "FedROD"):
-        with pytest.raises(InputError, match="client 1's local predictor.*on that client's node"):
-            Predictor.load(run).predict(x, 1)
-    if method == QUICK:
-        assert main(["export", str(own), "--out", str(tmp_path / "own.onnx")]) == 0
-        secrets = [file.read_bytes().splitlines()[2] for file in site.out.glob("*/*.key")]
-        for file in filter(lambda f: f.is_file(), [*run.rglob("*"), *site.server.glob("app/*")]):
-            assert not any(secret in file.read_bytes() for secret in secrets)
-
-
 def hanging(site, folder, **more):
     """Options under which client 1 hangs in round 2, once, after it has said so."""
     for name in ("log", "fuses"):
@@ -330,3 +276,60 @@ def test_flowers_own_commands_run_the_same_folders(tmp_path):
     assert_same_run(
         next(options["output_root"].glob("*/*/*")), simulated(options), predictors=False
     )
+
+
+@pytest.fixture(scope="module")
+def standing(tmp_path_factory, request):
+    """Nodes that stay up from run to run, for methods with a target and without.
+
+    They poll until the module ends, which would slow any test that came after.
+    """
+
+    @cache
+    def of(needs_target):
+        manager = deployed(tmp_path_factory.mktemp("lab"), "FedDAF" if needs_target else "FedAvg")
+        site = manager.__enter__()
+        request.addfinalizer(lambda: manager.__exit__(None, None, None))
+        for k in range(3):
+            site.join(k)
+        return site
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(name, marks=() if name == QUICK else pytest.mark.slow)
+        for name, method in builtin_methods().items()
+        if not method.client.pools_data
+    ],
+)
+def test_it_equals_the_simulation_and_each_node_keeps_its_predictor(method, standing, tmp_path):
+    needs_target = builtin_methods()[method].needs_target
+    site = standing(needs_target)
+    options = options_for(method, site, tmp_path)
+    run, expected = site.finish(options), simulated(options)
+    assert_same_run(run, expected, predictors=False)
+    assert not site.lab.shell(0, 'find "$@" -name "*.npy"', site.out, site.dataset)
+
+    all_of_them, on_server = checksums(deployment(expected)), checksums(deployment(run))
+    for k in [0] if needs_target else range(3):
+        (own,) = site.nodes[k].glob(f"results/{run.name}_*")
+        assert [c for c in checksums(deployment(own)) if c] == [all_of_them[k]]
+        assert not list(own.rglob("*.npz"))  # The finished run's private states are gone.
+        x = PreparedFederation.open(site.dataset).shard(k, "test").x
+        assert Predictor.load(own).predict(x).equal(Predictor.load(expected).predict(x, k))
+    if method in SHARED:
+        assert on_server == all_of_them
+    if method in (QUICK, "FedRep", "FedLog", "Local", "pFedFDA"):
+        assert on_server == [None] * 3
+        assert not deployment(run)["backbones"]
+    if method in (QUICK, "FedROD"):
+        with pytest.raises(InputError, match="client 1's local predictor.*on that client's node"):
+            Predictor.load(run).predict(x, 1)
+    if method == QUICK:
+        assert main(["export", str(own), "--out", str(tmp_path / "own.onnx")]) == 0
+        secrets = [file.read_bytes().splitlines()[2] for file in site.out.glob("*/*.key")]
+        for file in filter(lambda f: f.is_file(), [*run.rglob("*"), *site.server.glob("app/*")]):
+            assert not any(secret in file.read_bytes() for secret in secrets)

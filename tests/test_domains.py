@@ -151,20 +151,24 @@ def test_a_round_is_chosen_on_validation_samples_and_never_on_test_samples(
 ):
     federation = prepare(*SHIFTED)
     same = {"algorithm": "FedAvgFT", "lr": 0.3, "target_learning_rate": 0.3, **SMALL}
-    chosen = run(**same, dataset=federation.path, rounds=9, select="validation")
-    with h5py.File(chosen.path / "data/summary.h5") as file:
-        best = file["rs_validation_acc"][()].argmax() + 1
-    assert chosen.metrics["selected_round"] == best < 9
+    trial = run(**same, dataset=federation.path, rounds=9, select="validation")
+    with h5py.File(trial.path / "data/summary.h5") as file:
+        curve = file["rs_validation_acc"][()]
+    # The curve depends on the processor. End the run in a round that is not its best.
+    rounds = next(r for r in range(2, 10) if curve[r - 1] <= curve[: r - 1].max())
+    best, selecting = curve[:rounds].argmax() + 1, {"rounds": rounds, "select": "validation"}
+    chosen = run(**same, **selecting, dataset=federation.path)
+    assert chosen.metrics["selected_round"] == best < rounds
     stopped = run(**same, dataset=federation.path, rounds=int(best))
     assert chosen.metrics["target_auc"] == stopped.metrics["target_auc"]
     assert checksums(deployment(chosen.path)) == checksums(deployment(stopped.path))
 
     file = shutil.copytree(federation.path, tmp_path / "permuted") / "clients/3/test_y.npy"
     np.save(file, np.random.default_rng(0).permutation(np.load(file)))
-    other = run(**same, dataset=tmp_path / "permuted", rounds=9, select="validation").metrics
+    other = run(**same, **selecting, dataset=tmp_path / "permuted").metrics
     assert (other["selected_round"], other["target_acc"] < 0.2) == (best, True)
 
-    again = options | same | {"dataset": federation.path, "rounds": 9, "select": "validation"}
+    again = options | same | selecting | {"dataset": federation.path}
     with monkeypatch.context() as patch:
         patch.setattr(journal, "RESUME_BUDGET", float("inf"))
         patch.setattr(journal.Journal, "finish", lambda _: 1 / 0)
