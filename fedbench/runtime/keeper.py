@@ -98,7 +98,7 @@ def _keep(folder: str, command: list[str]) -> None:
 def _watch(folder: str, found: set[psutil.Process]) -> None:
     """Until the pipe stirs, gather Ray's workers: by the end, their parent may be dead.
 
-    Each process is read once, so watching costs little however many the machine has.
+    Only new processes and their ancestors are read, so watching costs little on a full machine.
     """
     known: set[int] = set()
     while not select.select([sys.stdin], [], [], _WATCH)[0]:
