@@ -1,17 +1,22 @@
 """FedGRC's client: consensus-guided representation learning. **A reconstruction.**
 
-The consensus gives each valid class a direction p_c and a radius R_c. With r = ‖h‖ + ε, the offset
-a_c = β ln((n_c + 1) / (n + C)) and a ramp ω:
+The consensus gives each valid class a direction p_c and a radius; R is the mean of those radii.
+With r = ‖h‖ + ε and z = h / r, a sample is compared with every p_c and with the rest of its batch:
 
-    ℓ_cls = CE(A(h) + a, y)
-    ℓ_dir = CE over the valid classes of (h·p_c / (r τ) + a_c)
-    ℓ_rad = (ln r − ln(max(R_y, r_min) + ε))²
-    L     = batch mean of  ℓ_cls + ω · [y is valid] · (λ_dir ℓ_dir + λ_rad ℓ_rad)
+    s_c   = z·p_c / τ + β ln((n_c + 1) / (n + C))        s_j = z·z_j / τ
+    ℓ_dir = the mean of −ln softmax(s) over p_y and the other samples of class y
+    ℓ_rad = (ln r − ln(max(R, r_min) + ε))²
+    L     = batch mean of  CE(A(h), y) + ω · [y is valid] · (λ_dir ℓ_dir + λ_rad ℓ_rad)
+
+ω ramps up to 1. docs/results.md says how these forms were chosen.
 """
+
+import math
+from collections import deque
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 
 from fedbench.clients.sasp import SASPClient, SASPOptions
 from fedbench.config import Options, option
@@ -37,51 +42,55 @@ class CGRLOptions(NormGuard, SASPOptions):
     cgrl_lambda_rad: float = option(
         1.0, "λ_rad: the weight of the radius loss", ge=0, search=(0.1, 10)
     )
-    cgrl_beta: float = option(1.0, "β: the strength of the label-prior correction", ge=0)
+    cgrl_beta: float = option(1.0, "β: the strength of the label prior in the direction loss", ge=0)
     cgrl_temperature: float = option(0.1, "τ: the temperature of the cosines", gt=0)
     cgrl_warmup: int = option(50, "rounds over which ω ramps up to 1", ge=1)
-    cgrl_rmin: float = option(0.001, "r_min: the floor of a target radius", ge=0)
+    cgrl_rmin: float = option(0.001, "r_min: the floor of the target radius", ge=0)
 
 
 class FedGRCClient(SASPClient):
-    """Sends the model, and per class n_c, Σ h/(‖h‖ + ε) and Σ ‖h‖ under the trained model."""
+    """Sends the model, and per class n_c, Σ z and Σ ‖h‖ over the steps of its last epoch."""
 
     options: CGRLOptions
 
     def local_update(self, download: Bundle) -> Bundle:
-        """Train toward the consensus, then measure."""
+        """Train toward the consensus, and measure on the way."""
         o, consensus = self.options, download["consensus"]
-        self.directions, self.valid = (
-            self.tensor(consensus["directions"]),
-            self.tensor(consensus["valid"]),
-        )
-        self.log_radii = (
-            self.tensor(consensus["radii"]).clamp_min(o.cgrl_rmin) + o.cgrl_eps_r
-        ).log()
+        valid = consensus["valid"]
+        self.directions, self.valid = self.tensor(consensus["directions"]), self.tensor(valid) > 0
+        radius = consensus["radii"][valid].mean() if valid.any() else 0
+        self.log_radius = math.log(max(radius, o.cgrl_rmin) + o.cgrl_eps_r)
         self.offset = o.cgrl_beta * ((self.counts + 1) / (self.counts + 1).sum()).log()
-        self.ramp = min(1, (self.step + 1) / o.cgrl_warmup) if consensus["valid"].any() else 0
+        self.ramp = min(1, (self.step + 1) / o.cgrl_warmup) if valid.any() else 0
+        self.last_epoch: deque[tuple[Tensor, Tensor]] = deque(maxlen=len(self.batches("count")))
         super().local_update(download)
 
-        h = self.features().double()
-        norms = h.norm(dim=1)
-        counts, units = class_sums(
-            h / (norms[:, None] + o.cgrl_eps_r), self.labels, self.num_classes
-        )
-        lengths = class_sums(norms, self.labels, self.num_classes)[1]
+        seen = self.last_epoch or [(self.directions[:0], self.labels[:0])]  # if it took no step
+        h, y = (torch.cat(column).cpu() for column in zip(*seen, strict=True))
+        norms = h.double().norm(dim=1)
+        counts, units = class_sums(h / (norms[:, None] + o.cgrl_eps_r), y, self.num_classes)
+        lengths = class_sums(norms, y, self.num_classes)[1]
         sums = {"counts": counts, "units": units, "lengths": lengths}
         return Bundle(geometry={name: to_array(tensor) for name, tensor in sums.items()})
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L."""
         o, h = self.options, self.model.base(x)
-        classification = cross_entropy(self.model.head(h) + self.offset, y)
+        self.last_epoch.append((h.detach(), y))
+        classification = cross_entropy(self.model.head(h), y)
         if not self.ramp:
             return classification
-        r, valid = h.norm(dim=1) + o.cgrl_eps_r, self.valid[y]
-        cosines = h @ self.directions.T / (r[:, None] * o.cgrl_temperature)
-        # log 0 = −∞ leaves the invalid classes out; the label −100 is ignored.
-        logits, labels = cosines + self.offset + self.valid.log(), torch.where(valid > 0, y, -100)
-        direction = cross_entropy(logits, labels, reduction="none")
-        radius = valid * (r.log() - self.log_radii[y]).square()
+        r = h.norm(dim=1) + o.cgrl_eps_r
+        direction, radius = self._direction(h / r[:, None], y), (r.log() - self.log_radius).square()
         guidance: Tensor = o.cgrl_lambda_dir * direction + o.cgrl_lambda_rad * radius
-        return classification + self.ramp * guidance.mean()
+        return classification + self.ramp * (self.valid[y] * guidance).mean()
+
+    def _direction(self, z: Tensor, y: Tensor) -> Tensor:
+        """Return each sample's ℓ_dir. The columns are the classes, then the batch."""
+        s = z @ torch.cat([self.directions, z]).T / self.options.cgrl_temperature
+        s = s + pad(self.offset, (0, len(y)))
+        others = ~torch.eye(len(y), dtype=torch.bool, device=y.device)
+        compared = torch.cat([self.valid.expand(len(y), -1), others], 1)
+        labels = torch.cat([torch.arange(self.num_classes, device=y.device), y])
+        alike = compared & (y[:, None] == labels)
+        return s.where(compared, -math.inf).logsumexp(1) - (s * alike).sum(1) / alike.sum(1).clip(1)

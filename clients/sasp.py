@@ -76,7 +76,7 @@ class SASPClient(FedAvgClient):
         weight = torch.cholesky_solve(means.T, shared["cholesky"]).T
         bias = -(weight * means).sum(1) / 2
         if self.options.sasp_prior:
-            support = self.support(n, shared)
+            support = n + self.options.sasp_m0
             bias += (support / support.sum()).log()
         head = ScaledAffine(*(tensor.to(self.dtype) for tensor in (scales, weight, bias)))
         return Heads(head, multilayer=True)
@@ -85,7 +85,3 @@ class SASPClient(FedAvgClient):
         """Return m [C, D]."""
         m0 = self.options.sasp_m0
         return (sums + m0 * shared["means"]) / (n + m0)[:, None]
-
-    def support(self, n: Tensor, shared: dict[str, Tensor]) -> Tensor:
-        """Return what π is proportional to."""
-        return n + self.options.sasp_m0

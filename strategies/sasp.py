@@ -2,7 +2,7 @@
 
 Multilayer metric synthesis (MMS) turns the pooled moments of x into one metric for all clients:
 
-    S   = (Q − Σ_c N_c μ_c μ_cᵀ) / N        σ_l² = the mean of S's diagonal over block l
+    S   = (Q − Σ_c N_c μ_c μ_cᵀ) / N        σ_l² = the mean of ‖x_l‖², x_l being block l
     M   = S̃ + ρ (tr S̃ / D) I                S̃ is S with each block divided by its σ
 """
 
@@ -19,7 +19,9 @@ from fedbench.strategies.replies import Reply, total
 __all__ = ["SASP"]
 
 RECONSTRUCTION = (
-    "a reconstruction: FedGRC's code and paper are unpublished, so this is not the authors' result"
+    "a reconstruction: FedGRC's code and paper are unpublished, so this is not the authors' result."
+    " Its design was chosen on validation data (Fashion-MNIST), whereas the baselines' defaults and"
+    " presets are their published settings"
 )
 
 
@@ -28,8 +30,8 @@ def synthesise_metric(replies: Sequence[Reply], ridge_factor: float) -> Arrays:
     moments, widths = total(replies, "statistics"), replies[0].upload["blocks"]["widths"].copy()
     counts, means = moments["counts"], pooled_means(moments["counts"], moments["sums"])
     scatter = (moments["gram"] - (counts * means.T) @ means) / counts.sum()
-    blocks = np.split(scatter.diagonal(), widths.cumsum()[:-1])
-    scales = np.sqrt(np.maximum([block.mean() for block in blocks], 1e-12))
+    blocks = np.split(moments["gram"].diagonal() / counts.sum(), widths.cumsum()[:-1])
+    scales = np.sqrt(np.maximum([block.sum() for block in blocks], 1e-12))
     scatter /= np.outer(scales.repeat(widths), scales.repeat(widths))
     metric = scatter + ridge_factor * max(scatter.diagonal().mean(), 1e-12) * np.eye(len(scatter))
     cholesky = np.linalg.cholesky(metric)

@@ -1,4 +1,4 @@
-"""CGRL has no golden values: the spec's formulas, written out plainly, stand in.
+"""CGRL has no golden values: its formulas, written out plainly, stand in.
 
 The heads that follow it are in test_sasp.py.
 """
@@ -45,19 +45,24 @@ PUBLISHED = {
     "grc_feature_batch_size": 256,
 }
 #: No two are equal, and each is large enough to show.
-UNUSUAL = dict(zip(PUBLISHED, [0.7, 1.3, 0.6, 0.25, 0.3, 0.8, 3, 0.05, 1.0], strict=False))
+UNUSUAL = dict(zip(PUBLISHED, [0.7, 1.3, 0.6, 0.25, 0.3, 0.8, 3, 0.05, 9.0], strict=False))
 
 
-def plain_loss(model, x, y, counts, consensus, t, o):
+def plain_loss(model, features, y, counts, consensus, t, o):
     """`consensus` maps each valid class to (p, R)."""
     a = o["cgrl_beta"] * torch.log((counts + 1) / (counts.sum() + len(counts)))
     omega, eps, losses = min(1, (t + 1) / o["cgrl_warmup"]), o["cgrl_eps_r"], []
-    for h, label in zip(model.base(x), y.tolist(), strict=True):
-        loss, r = cross_entropy(model.head(h) + a, torch.tensor(label)), h.norm() + eps
-        if label in consensus:
-            z = {c: h @ p / (r * o["cgrl_temperature"]) + a[c] for c, (p, _) in consensus.items()}
-            direction = sum(value.exp() for value in z.values()).log() - z[label]
-            radius = (r.log() - np.log(max(consensus[label][1], o["cgrl_rmin"]) + eps)) ** 2
+    z, tau, y = [h / (h.norm() + eps) for h in features], o["cgrl_temperature"], y.tolist()
+    for i, h in enumerate(features):
+        loss = cross_entropy(model.head(h), torch.tensor(y[i]))
+        if y[i] in consensus:
+            s = [(c, z[i] @ p / tau + a[c]) for c, (p, _) in consensus.items()]
+            s += [(y[j], z[i] @ z[j] / tau) for j in range(len(y)) if j != i]
+            whole = sum(value.exp() for _, value in s)
+            terms = [-(value.exp() / whole).log() for c, value in s if c == y[i]]
+            direction = sum(terms) / len(terms)
+            target = max(np.mean([radius for _, radius in consensus.values()]), o["cgrl_rmin"])
+            radius = ((h.norm() + eps).log() - np.log(target + eps)) ** 2
             loss = loss + omega * (o["cgrl_lambda_dir"] * direction + o["cgrl_lambda_rad"] * radius)
         losses.append(loss)
     return sum(losses) / len(losses)
@@ -75,7 +80,10 @@ def plain_consensus(consensus, features, labels, o):
 
 @pytest.mark.parametrize("o", [PUBLISHED, UNUSUAL], ids=["published", "unusual"])
 def test_whole_rounds_equal_a_plain_transcription(tmp_path, o):
-    """Round 1 has samples of invalid classes; round 2, a valid class that its clients lack."""
+    """Round 1 has samples of invalid classes; round 2, a valid class that its clients lack.
+
+    The last client has too few samples for a step.
+    """
     labels = [[0] * 9 + [1] * 4, [1] * 3 + [2] * 8 + [3], [1] * 5]
     shards, server, consensus = [images(y, k) for k, y in enumerate(labels)], cnn(), {}
     options = {"local_epochs": 2, "batch_size": 6, "local_learning_rate": 0.02, "momentum": 0.9}
@@ -92,11 +100,13 @@ def test_whole_rounds_equal_a_plain_transcription(tmp_path, o):
             x, y, model = torch.tensor(shards[k].x), torch.tensor(shards[k].y), models[k].train()
             model.load_state_dict(server.state_dict())
             counts, shuffles = y.bincount(minlength=4).double(), stream("shuffle", t, k)
-            for index in (i for _ in range(2) for i in whole_batches(len(y), 6, shuffles)):
-                optimizers[k].zero_grad()
-                plain_loss(model, x[index], y[index], counts, consensus, t, o).backward()
-                optimizers[k].step()
-            seen.append((model.eval().base(x).detach(), y))
+            for last in (False, True):
+                for index in whole_batches(len(y), 6, shuffles):
+                    optimizers[k].zero_grad()
+                    h = model.base(x[index])
+                    plain_loss(model, h, y[index], counts, consensus, t, o).backward()
+                    optimizers[k].step()
+                    seen += [(h.detach(), y[index])] * last
         plain_consensus(consensus, *map(torch.cat, zip(*seen, strict=True)), o)
         average_into(server, [models[k] for k in chosen], [len(shards[k]) for k in chosen])
         assert_close(strategy.state["model"], server)
@@ -152,9 +162,9 @@ def test_a_zero_feature_and_an_invalid_class_leave_the_gradient_finite(tmp_path)
     assert h.grad.isfinite().all()
 
 
-def test_without_its_three_terms_it_trains_and_is_scored_as_fedavg_until_the_end(run):
+def test_without_its_two_terms_it_trains_and_is_scored_as_fedavg_until_the_end(run):
     common = {"rounds": 3, "eval_gap": 1, "join_ratio": 0.3, "momentum": 0.9}
-    off = {"cgrl_lambda_dir": 0, "cgrl_lambda_rad": 0, "cgrl_beta": 0}
+    off = {"cgrl_lambda_dir": 0, "cgrl_lambda_rad": 0}
     ours, fedavg = run(algorithm="FedGRC", **common, **off), run(algorithm="FedAvg", **common)
     torch.testing.assert_close(weights(ours.path), weights(fedavg.path), rtol=0, atol=0)
     a, b = (detail(result.path)["generalization_per_class_correct"] for result in (ours, fedavg))
