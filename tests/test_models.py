@@ -226,7 +226,7 @@ def test_each_image_gets_a_crop_and_a_flip_of_its_own(mode):
     padded = pad(image, [4] * 4, mode)[0]
     crops = [padded[:, i : i + 32, j : j + 40] for i in range(9) for j in range(9)]
     possible = {c.contiguous().numpy().tobytes() for crop in crops for c in (crop, crop.flip(-1))}
-    drawn = pipelines.flip(pipelines.crop(image.expand(2000, -1, -1, -1), mode))
+    drawn = pipelines.crop_and_flip(image.expand(2000, -1, -1, -1), mode)
     assert {c.contiguous().numpy().tobytes() for c in drawn} == possible
 
 

@@ -18,7 +18,7 @@ class Rows:
         self.columns, self.device = columns, columns[0].device
 
     def __getitem__(self, index: Tensor | slice) -> tuple[Tensor, ...]:
-        return tuple(column[index] for column in self.columns)
+        return tuple(_take(column, index) for column in self.columns)
 
 
 class Resident(Rows):
@@ -53,7 +53,7 @@ class Resident(Rows):
 
     def __getitem__(self, index: Tensor | slice) -> tuple[Tensor, ...]:
         if isinstance(self._x, Tensor):
-            x = self._x[index].to(self._dtype)
+            x = _take(self._x, index).to(self._dtype)
         else:
             rows = self._x[index.cpu().numpy() if isinstance(index, Tensor) else index]
             x = to_tensor(rows.toarray()).to(self._dtype).to(self.device)
@@ -63,9 +63,14 @@ class Resident(Rows):
                 x = self._augment(x)
             if self._noise is not None:
                 draw = torch.randn(x.shape, dtype=x.dtype, device=x.device)
-                x = x + self._noise_scale * _deviations(self._noise[index], x) * draw
+                x = x + self._noise_scale * _deviations(_take(self._noise, index), x) * draw
             x = (x - self._mean) / self._std
         return x, *super().__getitem__(index)
+
+
+def _take(rows: Tensor, index: Tensor | slice) -> Tensor:
+    """Return `rows[index]`, copying whole rows where indexing would copy a value at a time."""
+    return rows[index] if isinstance(index, slice) else rows.index_select(0, index.to(rows.device))
 
 
 def _deviations(noise: Tensor, x: Tensor) -> Tensor:

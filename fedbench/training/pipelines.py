@@ -21,15 +21,19 @@ def _each(values: Tensor) -> Tensor:
     return values[:, None, None, None]
 
 
-def crop(x: Tensor, mode: str) -> Tensor:
-    """Pad by 4 pixels (less for images under 32), and crop back to size at a random place."""
-    (n, _, height, width), device = x.shape, x.device
+def crop_and_flip(x: Tensor, mode: str) -> Tensor:
+    """Pad by 4 pixels (less for images under 32), crop back to size at random, and mirror half.
+
+    One `gather` does both: on a CPU, indexing and flipping take six times as long.
+    """
+    (n, channels, height, width), device = x.shape, x.device
     margin = min(32, height, width) // 8
-    padded = functional.pad(x, [margin] * 4, mode).permute(0, 2, 3, 1)
-    top, left = torch.randint(2 * margin + 1, (2, n, 1, 1), device=device)
-    rows = top + torch.arange(height, device=device)[:, None]
-    columns = left + torch.arange(width, device=device)
-    return padded[torch.arange(n, device=device)[:, None, None], rows, columns].permute(0, 3, 1, 2)
+    padded = functional.pad(x, [margin] * 4, mode)
+    top, left = torch.randint(2 * margin + 1, (2, n, 1, 1, 1), device=device)
+    rows, columns = torch.arange(height, device=device), torch.arange(width, device=device)
+    columns = torch.where(_each(_uniform(x, 0, 1) < 0.5), columns.flip(0), columns)
+    pixels = (top + rows[:, None]) * padded.shape[3] + (left + columns)
+    return padded.flatten(2).gather(2, pixels.flatten(2).expand(-1, channels, -1)).view(x.shape)
 
 
 def flip(x: Tensor) -> Tensor:
@@ -94,7 +98,7 @@ def _domain(x: Tensor) -> Tensor:
 
 
 PIPELINES: dict[str, Augmentation] = {
-    "crop": lambda x: flip(crop(x, "reflect")),
-    "rotate": lambda x: rotate(flip(crop(x, "constant")), _uniform(x, -15, 15)),
+    "crop": lambda x: crop_and_flip(x, "reflect"),
+    "rotate": lambda x: rotate(crop_and_flip(x, "constant"), _uniform(x, -15, 15)),
     "jitter": _domain,
 }
