@@ -36,6 +36,14 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def check_version(what: object, found: object, known: int) -> None:
+    """Refuse a file, which `what` names, unless its `format_version` is the known one."""
+    if found != known:
+        later = isinstance(found, int) and found > known
+        remedy = "it needs a newer fedbench" if later else f"this fedbench reads {known}"
+        raise InputError(f"{what} has format version {found!r:.20}: {remedy}")
+
+
 @contextmanager
 def needs_extra(extra: str, packages: str, what: str) -> Iterator[None]:
     """Say what to install if an import within the block fails."""

@@ -9,7 +9,7 @@ from fedbench.errors import InputError
 from fedbench.files import read_table
 from fedbench.job import Pairs, all_fields, fields_for, method_of
 from fedbench.job_file import is_job_file, translate_job
-from fedbench.storage.run_folder import RECORDED, check_version
+from fedbench.storage.run_folder import RECORDED, check_config
 
 _LARGEST_FILE = 2**20  # bytes
 
@@ -49,7 +49,7 @@ def read_options(path: Path) -> Pairs:
 
 def _options_of_a_run(config: dict[str, Any], path: Path) -> Pairs:
     """Leave out the recorded facts and other methods' flags, but nothing that a user has added."""
-    check_version(config, path)
+    check_config(config, path)
     rounds, last = config.get("rounds"), config.get("global_rounds")
     if isinstance(rounds, int) and isinstance(last, int) and rounds != last + 1:
         raise InputError(f"{path}: rounds must be global_rounds + 1. Change both, or keep one.")

@@ -8,7 +8,7 @@ from typing import Any
 from fedbench.clients.options import ClientOptions
 from fedbench.config import RunOptions, aliases_of, plain_name
 from fedbench.data.settings import configs_folder, find_setting, settings
-from fedbench.errors import InputError, listing, suggestion
+from fedbench.errors import InputError, check_version, listing, suggestion
 from fedbench.exports import exports
 from fedbench.files import expand, read_table
 from fedbench.strategies.base import StrategyOptions
@@ -92,8 +92,7 @@ def _locate(name: str, folder: Path) -> Path:
 
 def _tables(preset: _Table) -> Iterator[tuple[_Owner, _Table]]:
     """Yield each table under its owner. One that could never apply is refused."""
-    if (version := preset.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"it has format_version {version!r}, and this fedbench reads 1")
+    check_version("it", preset.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     for key in sorted(preset.keys() - {*_KEYS}):
         hint = suggestion(key, _KEYS) or " Options for every run go under [all]."
         raise InputError(f"a preset has {listing(_KEYS)}, but no {key!r}.{hint}")

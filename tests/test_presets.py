@@ -93,7 +93,8 @@ def test_the_later_table_wins_however_an_option_is_spelt(tmp_path):
     ("text", "message"),
     [
         (None, "cannot read"),
-        ("format_version = 2", "format_version 2"),
+        ("format_version = 2", "format version 2: it needs a newer"),
+        ("format_version = '1'", "format version '1': this fedbench reads 1"),
         ("lr = 0.1", "go under .all."),
         ("[method.FedAvg]", "Did you mean methods"),
         ("[methods.FedAgv]", "Did you mean FedAvg"),

@@ -204,7 +204,7 @@ def test_rows_are_in_the_order_of_their_numbers(tmp_path):
         ("config.json", "[]", "damaged"),
         ("config.json", '{"algorithm": "FedAvg"}', "no seed"),
         ("config.json", '{"algorithm": "FedAvg", "seed": 3, "rare_class_k": "x"}', "rare_class_k"),
-        ("config.json", '{"format_version": 2}', "format_version is 2"),
+        ("config.json", '{"format_version": 2}', "format version 2"),
     ],
 )
 def test_a_run_that_cannot_be_used_is_named_and_its_row_marked(

@@ -280,7 +280,7 @@ ONE = 'methods = ["FedProx"]\n'
         ('method = ["FedAvg"]', "Did you mean methods?"),
         ('methods = ["FedAgv"]', "Did you mean FedAvg?"),
         ("methods = []", "at least 1"),
-        (ONE + "format_version = 2", "format_version 2"),
+        (ONE + "format_version = 2", "format version 2"),
         (ONE + "seeds = 3", "seeds must be a list"),
         (ONE + "seeds = [1, 1]", "an entry twice"),
         (ONE + "rounds = 3", "put it under [options]"),

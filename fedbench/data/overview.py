@@ -13,7 +13,7 @@ PICTURE = "labels.png"
 _MOST_ROWS, _MOST_COLUMNS, _MOST_TICKS = 50, 20, 40
 
 
-def printable(name: str, most: int) -> str:
+def _shortened(name: str, most: int) -> str:
     """Shorten a name, and replace what a terminal would act on."""
     shown = "".join(c if c.isprintable() else "?" for c in name)
     return shown if len(shown) <= most else shown[: most - 1] + "…"
@@ -27,11 +27,11 @@ def label_table(manifest: Manifest) -> str:
             "client",
             "total",
             "classes",
-            *(printable(n, 10) for n in manifest.class_names[:_MOST_COLUMNS]),
+            *(_shortened(n, 10) for n in manifest.class_names[:_MOST_COLUMNS]),
         ]
     ]
     for k, own in enumerate(counts[:_MOST_ROWS]):
-        name = f"{k} {printable(names[k], 16)}" if names and names[k] != str(k) else str(k)
+        name = f"{k} {_shortened(names[k], 16)}" if names and names[k] != str(k) else str(k)
         rows.append([name, *map(str, (own.sum(), np.count_nonzero(own), *own[:_MOST_COLUMNS]))])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
@@ -63,11 +63,11 @@ def draw_labels(manifest: Manifest, path: Path) -> None:
             interpolation="nearest",
         )
         figure.colorbar(image, label="training samples")
-        axes.set(xlabel="class", ylabel="client", title=printable(manifest.partition, 60))
+        axes.set(xlabel="class", ylabel="client", title=_shortened(manifest.partition, 60))
         clients = manifest.client_names or [str(k) for k in range(len(counts))]
         for axis, names in ((axes.xaxis, manifest.class_names), (axes.yaxis, clients)):
             if len(names) <= _MOST_TICKS:
-                axis.set_ticks(range(len(names)), [printable(name, 18) for name in names])
+                axis.set_ticks(range(len(names)), [_shortened(name, 18) for name in names])
         if max(map(len, manifest.class_names)) > 2:
             axes.tick_params("x", labelrotation=90)
         figure.savefig(content := io.BytesIO(), format="png")

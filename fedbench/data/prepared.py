@@ -25,7 +25,7 @@ from fedbench.data.federation import (
     Split,
 )
 from fedbench.data.samples import Inputs, Samples
-from fedbench.errors import InputError
+from fedbench.errors import InputError, check_version
 from fedbench.files import partial_path, write_bytes
 
 MANIFEST = "manifest.json"
@@ -49,8 +49,8 @@ class PreparedFederation(Federation):
             manifest = Manifest.model_validate_json(text) if version == FORMAT_VERSION else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is not a federation's manifest: {error}") from None
-        if manifest is None:
-            raise InputError(f"{file} has format version {version}: it needs a newer fedbench")
+        check_version(file, version, FORMAT_VERSION)
+        assert manifest is not None
         federation = cls(path, manifest)
         federation._check_files()
         return federation

@@ -12,7 +12,7 @@ from fedbench.data.federation import SPLITS, Digest, Federation, Manifest, Split
 from fedbench.data.prepared import MANIFEST, PreparedFederation
 from fedbench.data.samples import Samples
 from fedbench.deploy.credentials import PublicKey, as_text, read_public_key
-from fedbench.errors import InputError
+from fedbench.errors import InputError, check_version
 from fedbench.files import expand, read_table
 
 FORMAT_VERSION = 1
@@ -72,10 +72,7 @@ def _read_card(path: Path, kind: type[Card]) -> Card:
             "`fedbench deploy` wrote"
         )
     table = read_table(path)
-    if table.get("format_version") != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {table.get('format_version')}: it needs a newer fedbench"
-        )
+    check_version(path, table.get("format_version"), FORMAT_VERSION)
     try:
         return kind.model_validate(table)
     except ValidationError as error:

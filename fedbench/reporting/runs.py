@@ -12,11 +12,12 @@ from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fedbench.errors import InputError
+from fedbench.errors import InputError, check_version
 from fedbench.files import read_table
 from fedbench.metrics import METRICS, TARGET_METRICS
 from fedbench.reporting.options import CONDITIONS, REFERENCE_TWO_PREDICTORS, bearing, printable
 from fedbench.reporting.records import SCORES, Record, read_record
+from fedbench.storage.run_folder import check_config
 
 #: The newest run folder, and study.json, that this release reads.
 #: Of the run folders and the study.json files that it reads.
@@ -176,13 +177,14 @@ def _is_run(path: Path, files: set[str]) -> bool:
 def _read(path: Path, folder: str) -> tuple[Run | None, Problem | None]:
     try:
         config = _json(path / "config.json")
-        if (version := config.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            return None, Problem(folder, "skipped", _newer(version))
+        check_config(config, Path("config.json"))
         if not isinstance(config.get("algorithm"), str) or type(config.get("seed")) is not int:
             raise ValueError("config.json names no algorithm or no seed")
         for name in _NUMBERS:
             if not isinstance(config.get(name) or 0, int | float):
                 raise ValueError(f"config.json has a {name} that is not a number")
+    except InputError as error:  # Its version: `_json` raises none.
+        return None, Problem(folder, "skipped", str(error))
     except ValueError as error:
         return None, Problem(folder, "damaged", str(error))
     run = Run(path, folder, config)
@@ -259,8 +261,7 @@ def _planned(path: Path, root: Path, problems: list[Problem]) -> list[str]:
     file = PurePosixPath(path.relative_to(root).as_posix())
     try:
         study = _json(path)
-        if study.get("format_version") != FORMAT_VERSION:
-            raise ValueError(_newer(study.get("format_version")))
+        check_version("it", study.get("format_version"), FORMAT_VERSION)
         if not isinstance(study.get("runs"), list):
             raise ValueError("it lists no runs")
     except ValueError as error:
@@ -277,10 +278,6 @@ def _json(path: Path) -> dict[str, Any]:
     except InputError as error:  # A report gets passed on: keep this machine's paths out of it.
         cause = str(error).replace(str(path), path.name)
         raise ValueError(cause.replace("table of options", "object")) from None
-
-
-def _newer(version: object) -> str:
-    return f"its format_version is {version!r:.20}; this release reads {FORMAT_VERSION}"
 
 
 def _posix(path: object) -> PurePosixPath:

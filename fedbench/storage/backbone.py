@@ -10,7 +10,7 @@ from typing import Any
 from fedbench.errors import InputError
 from fedbench.models.model import Model
 from fedbench.storage.checkpoints import read_checkpoint
-from fedbench.storage.run_folder import check_version
+from fedbench.storage.run_folder import check_config
 from fedbench.storage.tensor_files import load_checked
 
 #: A head's run must agree with its backbone's in these, or the backbone has seen its test data
@@ -42,7 +42,7 @@ class Backbone:
             raise InputError(
                 f"--backbone_ckpt {path} needs its run's config.json beside it: {error}"
             ) from None
-        check_version(backbone.config, path.with_name("config.json"))
+        check_config(backbone.config, path.with_name("config.json"))
         theirs = {"model": "ResNet18", **backbone.config}
         for key in (*_MUST_MATCH, "data_digest" if backbone.knows_its_data else "dataset"):
             if theirs.get(key) != ours[key]:

@@ -25,7 +25,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     with torch.serialization.safe_globals(_allowed_classes(path)):
         content = tensor_files.load(path)
     if not isinstance(content, nn.Module):
-        tensor_files.check_version(path, content, FORMAT_VERSION, "state_dict", "a *_terminal.pt")
+        tensor_files.check_content(path, content, FORMAT_VERSION, "state_dict", "a *_terminal.pt")
     try:
         if not isinstance(content, nn.Module):
             return dict(content["state_dict"])

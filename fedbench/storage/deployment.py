@@ -1,11 +1,6 @@
 """The deployment file: every client's predictor, with each distinct backbone stored once.
 
-format_version, and the run's facts
-backbones: [{tensors: the stock backbone's state dict, crc32}]
-clients:   [{backbone: a position in that list, multilayer, local: head, global: head}]
-head:      {kind: its class, numbers, tensors, crc32}
-
-In a deployment, a client or a head is None where it is private to another machine.
+docs/formats.md gives its layout.
 """
 
 import hashlib
@@ -126,7 +121,7 @@ class DeploymentWriter:
 def read_deployment(path: Path) -> dict[str, Any]:
     """Map the file. A tensor is read from the disk only when it is used."""
     content: dict[str, Any] = tensor_files.load(path, lazily=True)
-    tensor_files.check_version(path, content, FORMAT_VERSION, "clients", "a *_deployment.pt file")
+    tensor_files.check_content(path, content, FORMAT_VERSION, "clients", "a *_deployment.pt file")
     return content
 
 

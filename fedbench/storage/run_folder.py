@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedbench.errors import InputError
+from fedbench.errors import InputError, check_version
 from fedbench.files import PARTIAL, write_json
 from fedbench.storage.bundles import FolderStore
 
@@ -28,10 +28,9 @@ RECORDED = {
 }
 
 
-def check_version(config: Mapping[str, Any], path: Path) -> None:
+def check_config(config: Mapping[str, Any], path: Path) -> None:
     """Refuse the config.json of a later release. The reference's has no version."""
-    if (version := config.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version!r:.20}: it needs a newer fedbench")
+    check_version(path, config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
 
 
 class RunFolder:

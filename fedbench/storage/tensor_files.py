@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedbench.errors import InputError
+from fedbench.errors import InputError, check_version
 from fedbench.files import atomic
 
 
@@ -39,11 +39,11 @@ def load(path: Path, *, lazily: bool = False) -> Any:
         raise InputError(f"{path} is damaged, or is not a PyTorch file of weights") from error
 
 
-def check_version(path: Path, content: Any, supported: int, needed: str, what: str) -> None:
+def check_content(path: Path, content: Any, supported: int, needed: str, what: str) -> None:
     """Refuse `content` unless it is a dict of this version with the key `needed`."""
     version = content.get("format_version") if isinstance(content, dict) else None
-    if version not in (None, supported):
-        raise InputError(f"{path} has format version {version}: it needs a newer fedbench")
+    if version is not None:
+        check_version(path, version, supported)
     if version is None or needed not in content:
         raise InputError(f"{path} is not {what}")
 

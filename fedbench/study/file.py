@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from fedbench.config import Names, Options, RunOptions, option
 from fedbench.data.settings import configs_folder, find_setting, settings
-from fedbench.errors import InputError, listing, suggestion
+from fedbench.errors import InputError, check_version, listing, suggestion
 from fedbench.files import expand, read_table
 from fedbench.job import all_fields
 from fedbench.registry import find_method, method_names, proper_method_name
@@ -203,8 +203,7 @@ def _locate(source: str) -> Path:
 
 
 def _check_keys(keys: Table) -> None:
-    if (version := keys.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"it has format_version {version!r}, and this fedbench reads 1")
+    check_version("it", keys.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     of_a_run = all_fields(find_method("FedAvg"))
     for key, value in keys.items():
         if key in of_a_run and key not in RESERVED:

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from fedbench.config import search_of
-from fedbench.errors import InputError, needs_extra
+from fedbench.errors import check_version, needs_extra
 from fedbench.files import write_json
 from fedbench.job import method_options
 from fedbench.randomness import derive_seed
@@ -82,8 +82,8 @@ class Search:
         self._file = root / f"{runs[0].algorithm}-{key}.json"
         self._scratch = self._file.with_suffix("")
         stored = read_json(self._file) if self._file.exists() else {}
-        if stored and stored.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{self._file} needs a newer fedbench")
+        if stored:
+            check_version(self._file, stored.get("format_version"), FORMAT_VERSION)
         self.trials = [Trial(**trial) for trial in stored.get("trials", [])]
 
     def propose(self) -> Table:
