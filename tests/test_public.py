@@ -1,5 +1,7 @@
 """The public surface. A name may be added here; none may go or change."""
 
+import contextlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -15,6 +17,7 @@ import fedbench
 import fedbench.clients
 import fedbench.strategies
 from fedbench import ClientData, InputError, Model, RunError, Samples
+from fedbench.cli.main import COMMANDS, main
 from fedbench.clients import FedRODClient
 from fedbench.config import aliases_of
 from fedbench.contract.stock import StockProxy
@@ -63,6 +66,15 @@ def test_the_flags_of_run():
     fields = all_fields(FedAvg)
     aliases = {alias for field in fields.values() for alias in aliases_of(field)}
     assert (sorted(fields), sorted(aliases)) == (SURFACE["options"], SURFACE["aliases"])
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"run"}))
+def test_the_flags_of_the_other_commands(command, capsys):
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    entries = ", ".join(re.findall(r"^  (-\S.*?)(?:  |$)", capsys.readouterr().out, re.M))
+    flags = {*re.findall(r"(?:^|, )(-[\w-]+)", entries)} - {"-h", "--help"}
+    assert sorted(flags) == SURFACE.get(command, [])
 
 
 @pytest.mark.parametrize(
