@@ -26,6 +26,7 @@ INLINE, ONE_ROUND = "--runtime inline", "--rounds 1 --local_epochs 1"
 #: What is appended to a command that starts in this way. The first match counts.
 SHORTER = {
     "sweep published --shard": "--dry_run",
+    "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
     "tune published": f"{INLINE} {ONE_ROUND} --trials 1 --model strided-cnn "
     + shlex.join(flags(FEWER)),
     "tune": f"{INLINE} {ONE_ROUND} --trials 2",
@@ -62,7 +63,7 @@ def belongings(tmp_path_factory):
     """The files that the manual supposes its reader to have."""
     root, random = tmp_path_factory.mktemp("reader"), np.random.default_rng(0)
     write_cifar(root / "dataset", 6000)
-    write_idx(root / "dataset" / "FashionMNIST" / "raw", *images(random, 400, (28, 28), 10))
+    write_idx(root / "dataset" / "FashionMNIST" / "raw", *images(random, 2000, (28, 28), 10))
     (hundred := root / "cifar-100-python").mkdir()
     for name, count in (("train", 3000), ("test", 100)):
         x, y = images(random, count, (3072,), 100)
@@ -84,6 +85,7 @@ def belongings(tmp_path_factory):
     columns = {"age": range(90), "hospital": [*"xyz"] * 30, "outcome": ["ill", "well"] * 45}
     pd.DataFrame(columns).to_csv(root / "patients.csv", index=False)
     (root / "my-study.toml").write_text(blocks(ROOT / "docs" / "studies.md", "toml")[0])
+    shutil.copytree(ROOT / "benchmarks" / "fedgrc", root / "benchmarks" / "fedgrc")
     shutil.copy(ROOT / "examples" / "my_method.py", root)
 
     weights, revision = root / "hub" / "models--timm--resnet18.a1_in1k", "0" * 40
