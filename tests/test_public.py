@@ -1,6 +1,7 @@
 """The public surface. A name may be added here; none may go or change."""
 
 import contextlib
+import pkgutil
 import re
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 import torch
+from flwr.clientapp import ClientApp
 from flwr.server import Server, SimpleClientManager
+from flwr.serverapp import ServerApp
 from torch import nn
 
 import fedbench
@@ -60,6 +63,19 @@ def test_the_public_names():
     assert fedbench.strategies.__all__ == SURFACE["strategies"]
     assert fedbench.clients.__all__ == SURFACE["clients"]
     assert fedbench.__version__ == version("fedbench-flwr")
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"),
+    [
+        ("fedbench.runtime.flower_app:server", ServerApp),
+        ("fedbench.runtime.flower_app:client", ClientApp),
+        ("fedbench.deploy.server_app:app", ServerApp),
+        ("fedbench.deploy.node_app:app", ClientApp),
+    ],
+)
+def test_the_apps_that_users_project_files_name(path, kind):
+    assert isinstance(pkgutil.resolve_name(path), kind)
 
 
 def test_the_flags_of_run():
