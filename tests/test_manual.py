@@ -26,6 +26,7 @@ INLINE, ONE_ROUND = "--runtime inline", "--rounds 1 --local_epochs 1"
 #: What is appended to a command that starts in this way. The first match counts.
 SHORTER = {
     "sweep published --shard": "--dry_run",
+    "sweep benchmarks/fedyoyo": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
     "tune published": f"{INLINE} {ONE_ROUND} --trials 1 --model strided-cnn "
     + shlex.join(flags(FEWER)),
@@ -85,7 +86,7 @@ def belongings(tmp_path_factory):
     columns = {"age": range(90), "hospital": [*"xyz"] * 30, "outcome": ["ill", "well"] * 45}
     pd.DataFrame(columns).to_csv(root / "patients.csv", index=False)
     (root / "my-study.toml").write_text(blocks(ROOT / "docs" / "studies.md", "toml")[0])
-    shutil.copytree(ROOT / "benchmarks" / "fedgrc", root / "benchmarks" / "fedgrc")
+    shutil.copytree(ROOT / "benchmarks", root / "benchmarks")
     shutil.copy(ROOT / "examples" / "my_method.py", root)
 
     weights, revision = root / "hub" / "models--timm--resnet18.a1_in1k", "0" * 40

@@ -183,6 +183,19 @@ def test_a_stale_head_does_not_stay_while_its_new_backbone_fails(bench):
     assert not [*bench.root.glob("tiny/**/metrics.json")]
 
 
+def test_a_deleted_checkpoint_loses_no_head_and_can_be_made_again(bench):
+    bench.write(["FedNCM"], 'backbone = "FedAvg"')
+    bench.sweep()
+    backbone, head = (bench.root / "tiny/seed1" / name for name in ("FedAvg_s", "FedAvg_FedNCM_s"))
+    first = content(head)
+    next(backbone.glob("*_terminal.pt")).unlink()
+    assert bench.sweep(status=1) == []
+    assert "_terminal.pt: No such file" in bench.err
+    shutil.rmtree(backbone)
+    assert bench.sweep() == ["FedAvg_s"]
+    assert content(head) == first
+
+
 def test_changed_data_or_a_changed_preset_is_noticed(bench):
     (preset := bench.folder / "p.toml").write_text("[all]\nmomentum = 0.5")
     bench.write(["FedAvg"])
