@@ -40,6 +40,17 @@ def test_the_front_holds_the_rows_that_none_betters(tmp_path):
     assert bar[:, 0] == pytest.approx([90 - 8**0.5, 90 + 8**0.5])
 
 
+def test_pooling_the_data_pushes_no_method_off_the_front(tmp_path):
+    write_run(tmp_path, "Centralized", local=0.9, metrics={UNSEEN: 0.9})
+    (alone,) = scatter.trade_off(*analyses(tmp_path)).figure.axes
+    write_run(tmp_path, "A", local=0.6, metrics={UNSEEN: 0.5})
+    drawing = scatter.trade_off(*analyses(tmp_path))
+    (axes,) = drawing.figure.axes
+    assert points(axes, "Method, on the Pareto front") == [[60, 50]]
+    assert points(axes, "Method") == points(alone, "Method") == [[90, 90]]
+    assert "the front leaves it out" in drawing.caption
+
+
 def test_domain_adaptation_has_no_front(tmp_path):
     write_run(tmp_path, target=0, metrics={"target_acc": 1, "target_auc": 1, "target_kappa": 1})
     assert scatter.trade_off(*analyses(tmp_path)) is None

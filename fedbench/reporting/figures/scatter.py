@@ -27,6 +27,7 @@ from fedbench.reporting.sheets import size
 from fedbench.reporting.statistics import Summary, pareto_front
 
 _TRADE_OFF = ("local_test_acc", "client_unseen_class_acc")
+_NOT_FEDERATED = "Centralized"
 #: With more points than this, only those on the front are named.
 _MOST_LABELS = 40
 
@@ -38,7 +39,7 @@ def trade_off(analysis: Analysis) -> Drawing | None:
     if _TRADE_OFF[1] not in table.metrics or not (rows := _having(table, _TRADE_OFF)):
         return None
     points, errors = _means(rows, _TRADE_OFF)
-    front = pareto_front([(x, y) for x, y in points])
+    front = [rows.index(row) for row in leaders(table)]
     figure = canvas(4.8 if len(rows) > 10 else 3.4)
     axes = figure.subplots()
     _plot(axes, rows, points, errors, front, "steps-pre")
@@ -46,14 +47,16 @@ def trade_off(analysis: Analysis) -> Drawing | None:
     _legend(figure)
     caption = f"{heading(table)} {spread_note('Points', 'bars', rows)} "
     caption += "On the front, no other point is as good in both and better in one."
+    if any(row.first.method == _NOT_FEDERATED for row in rows):
+        caption += f" {_NOT_FEDERATED} pools the data, so the front leaves it out."
     drawing = lay_out(figure, "pareto", "Local against Unseen", caption, rows, table)
     _label(axes, table, rows, points, front)
     return drawing
 
 
 def leaders(table: Table) -> list[Row]:
-    """Return the rows on the front of Local against Unseen."""
-    rows = _having(table, _TRADE_OFF)
+    """Return the federated rows on the front of Local against Unseen."""
+    rows = [row for row in _having(table, _TRADE_OFF) if row.first.method != _NOT_FEDERATED]
     return [rows[index] for index in pareto_front([(x, y) for x, y in _means(rows, _TRADE_OFF)[0]])]
 
 
