@@ -4,13 +4,16 @@ from itertools import combinations
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.transforms import Affine2D
 
 from fedbench.reporting.analysis import analyse
 from fedbench.reporting.figures import clients, curves, drawings, scatter
 from fedbench.reporting.figures.style import house_style, save
 from fedbench.reporting.grouping import gather
 from tests.report_folders import CORRECT, UNSEEN, write_run, write_seeds
+from tests.support import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +69,21 @@ def test_28_crowded_labels_do_not_overlap(tmp_path):
     assert len(boxes) == 28
     assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
     assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_no_line_lends_its_label_to_a_point_that_it_passes(tmp_path):
+    runs = pd.read_csv(ROOT / "benchmarks" / "results" / "leaderboard.csv")
+    for _, run in runs.iterrows():
+        write_run(tmp_path, run.method, run.seed, run.local_test_acc, metrics={UNSEEN: run[UNSEEN]})
+    (axes,) = scatter.trade_off(*analyses(tmp_path)).figure.axes
+    to_points = axes.transData + Affine2D().scale(72 / axes.figure.dpi)
+    dots = to_points.transform(100 * runs.groupby("method")[["local_test_acc", UNSEEN]].mean())
+    lines = [to_points.transform(line) for line in axes.collections[-1].get_segments()]
+    assert len(lines) > 10
+    for start, end in lines:
+        others = dots[np.linalg.norm(dots - start, axis=1) > 10]
+        outer_half = np.linspace((start + end) / 2, end, 50)
+        assert np.linalg.norm(others[:, None] - outer_half, axis=2).min() > 2.25  # a dot's radius
 
 
 def test_a_head_pays_for_its_backbone(tmp_path):

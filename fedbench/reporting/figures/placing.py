@@ -17,9 +17,9 @@ _ANGLES = np.radians(np.arange(0, 360, 15))
 _ALONG = np.linspace(0.1, 0.95, 9)
 #: By how much a label must be nearer to its own point than to any other.
 _MARGIN = 2.5
-#: Costs, beside a label's distance: for covering a label or a point, for crossing another
-#: label's line, and for lying on a bar.
-_COVERING, _CROSSING, _STRUCK = 1e4, 25, 12
+#: Costs, beside a label's distance: for covering a label or a point, for seeming to name another
+#: point, for crossing another label's line, and for lying on a bar.
+_COVERING, _MISLEADING, _CROSSING, _STRUCK = 1e4, 1e3, 25, 12
 
 
 def label_points(axes: Axes, points: Ratios, names: Sequence[str], bold: Sequence[bool]) -> None:
@@ -69,10 +69,9 @@ def _arrange(
         gaps = _gaps(dots, boxes)
         unclear = np.count_nonzero(gaps < gaps[:, [index]] + _MARGIN, axis=1) > 1
         cost += _STRUCK * (unclear & (gaps[:, index] < _DISTANCES[2] - 1))
-        leaders = _leaders(dots[index], boxes)
-        apart = markers[np.linalg.norm(dots - dots[index], axis=1) > 2 * _DOT]
-        cost += _STRUCK * _overlaps(leaders.reshape(-1, 4), apart).reshape(len(boxes), -1).any(1)
-        choices[index] = boxes, cost, leaders
+        ends = np.clip(dots[index], boxes[:, :2], boxes[:, 2:])
+        cost += _passing(dots - dots[index], ends - dots[index])
+        choices[index] = boxes, cost, _leaders(dots[index], boxes)
     placed: dict[int, Ratios] = {}
     for index in order * 3:
         placed.pop(index, None)
@@ -100,6 +99,15 @@ def _gaps(dots: Ratios, boxes: Ratios) -> Ratios:
     """Return the distances [box, dot]."""
     nearest = np.clip(dots, boxes[:, None, :2], boxes[:, None, 2:])
     return np.asarray(np.linalg.norm(dots - nearest, axis=2))
+
+
+def _passing(dots: Ratios, ends: Ratios) -> Ratios:
+    """Return the cost of each line from the origin to an end, for the dots that it runs through."""
+    dots = dots[np.linalg.norm(dots, axis=1) > 2 * _DOT]
+    share = np.clip(ends @ dots.T / (ends**2).sum(1, keepdims=True), 0, 1)
+    hit = np.linalg.norm(share[..., None] * ends[:, None] - dots, axis=2) < _DOT
+    # A dot on the outer half would be taken for the label's own.
+    return np.asarray(_STRUCK * hit.any(1) + _MISLEADING * (hit & (share > 0.5)).any(1))
 
 
 def _leaders(dots: Ratios, boxes: Ratios) -> Ratios:
