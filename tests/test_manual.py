@@ -26,6 +26,7 @@ INLINE, ONE_ROUND = "--runtime inline", "--rounds 1 --local_epochs 1"
 #: What is appended to a command that starts in this way. The first match counts.
 SHORTER = {
     "sweep published --shard": "--dry_run",
+    "sweep leaderboard": f"{INLINE} {ONE_ROUND} --seeds 1 --methods FedAvg,FedNCM",
     "sweep benchmarks/fedyoyo": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
     "tune published": f"{INLINE} {ONE_ROUND} --trials 1 --model strided-cnn "
