@@ -27,6 +27,7 @@ INLINE, ONE_ROUND = "--runtime inline", "--rounds 1 --local_epochs 1"
 SHORTER = {
     "sweep published --shard": "--dry_run",
     "sweep leaderboard": f"{INLINE} {ONE_ROUND} --seeds 1 --methods FedAvg,FedNCM",
+    "sweep niid-bench": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks/fedyoyo": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
     "tune published": f"{INLINE} {ONE_ROUND} --trials 1 --model strided-cnn "
