@@ -23,6 +23,7 @@ def test_every_link_between_pages_leads_somewhere():
     for file in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", file.read_text("utf-8")):
             target = file.parent / path if path else file
-            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert target.exists(), (file.name, path)
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8") if anchor else "", re.M)
             anchors = {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
             assert not anchor or anchor in anchors, (file.name, path, anchor)
