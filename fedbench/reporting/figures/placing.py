@@ -40,7 +40,7 @@ def label_points(axes: Axes, points: Ratios, names: Sequence[str], bold: Sequenc
     for index, box in placed.items():
         x, y = to_data((box[:2] + box[2:]) / 2 / scale)
         axes.text(x, y, names[index], ha="center", va="center", size=_FONT, weight=weights[index])
-        end = np.clip(dots[index], box[:2], box[2:])
+        end = _nearest(dots[index], box)
         (near,) = _gaps(dots, box[None])
         if near[index] > _DISTANCES[0] + 1 or np.count_nonzero(near < near[index] + _MARGIN) > 1:
             leaders.append([points[index], to_data(end / scale)])
@@ -69,8 +69,7 @@ def _arrange(
         gaps = _gaps(dots, boxes)
         unclear = np.count_nonzero(gaps < gaps[:, [index]] + _MARGIN, axis=1) > 1
         cost += _STRUCK * (unclear & (gaps[:, index] < _DISTANCES[2] - 1))
-        ends = np.clip(dots[index], boxes[:, :2], boxes[:, 2:])
-        cost += _passing(dots - dots[index], ends - dots[index])
+        cost += _passing(dots - dots[index], _nearest(dots[index], boxes) - dots[index])
         choices[index] = boxes, cost, _leaders(dots[index], boxes)
     placed: dict[int, Ratios] = {}
     for index in order * 3:
@@ -95,10 +94,14 @@ def _candidates(dot: Ratios, width: float) -> tuple[Ratios, Ratios]:
     return np.hstack([centres - half, centres + half]), distance + 1 - direction[:, 0]
 
 
+def _nearest(dots: Ratios, boxes: Ratios) -> Ratios:
+    """Return the point of each box that is nearest to its dot."""
+    return np.asarray(np.clip(dots, boxes[..., :2], boxes[..., 2:]))
+
+
 def _gaps(dots: Ratios, boxes: Ratios) -> Ratios:
     """Return the distances [box, dot]."""
-    nearest = np.clip(dots, boxes[:, None, :2], boxes[:, None, 2:])
-    return np.asarray(np.linalg.norm(dots - nearest, axis=2))
+    return np.asarray(np.linalg.norm(dots - _nearest(dots, boxes[:, None]), axis=2))
 
 
 def _passing(dots: Ratios, ends: Ratios) -> Ratios:
@@ -112,7 +115,7 @@ def _passing(dots: Ratios, ends: Ratios) -> Ratios:
 
 def _leaders(dots: Ratios, boxes: Ratios) -> Ratios:
     """Return points along the line from each dot to its box, as boxes without area [m, 9, 4]."""
-    ends = np.clip(dots, boxes[:, :2], boxes[:, 2:])
+    ends = _nearest(dots, boxes)
     along = ends[:, None] + (dots - ends)[:, None] * _ALONG[:, None]
     return np.concatenate([along, along], axis=2)
 
