@@ -321,6 +321,19 @@ def test_workers_persist_on_their_own_gpus_and_a_job_that_kills_them_fails(bench
 
 
 @pytest.mark.slow
+def test_a_pool_that_gets_no_worker_gives_up(bench):
+    wanting_a_gpu = Allocation("cpu", cores=1, gpus=("0",))
+    with (
+        private_ray(1, (), store_bytes=0),
+        closing(job_pool.RayPool(RunOptions(node_timeout=1), wanting_a_gpu, print)) as pool,
+    ):
+        folder = RunFolder(bench.root, "tiny", 1, "FedAvg_a")
+        pool.submit(job_pool.Task("a", [], folder, bench.folder / "a.log"))
+        with pytest.raises(fedbench.RunError, match="no room for a worker for 1 s"):
+            pool.next_outcome()
+
+
+@pytest.mark.slow
 @pytest.mark.deployment
 def test_a_cluster_takes_whole_jobs_only_if_every_node_sees_the_files(bench):
     bench.write(["FedNCM"], 'backbone = "FedAvg"')

@@ -291,3 +291,26 @@ def test_partition_csv_copies_rows_as_they_are_written(tmp_path, how, capsys):
     assert not (tmp_path / "ran").exists()
     assert main([*line, "--init_seed", "1"]) == 2
     assert "another partition's 0.csv" in capsys.readouterr().err
+
+
+def test_partition_csv_says_when_rows_go_to_no_party(tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("a,Class\n" + "1,0\n2,1\n3,2\n" * 10)
+    shards = "flwr:ShardPartitioner:num_shards_per_partition=1,shard_size=10"
+    places = [f"--datadir={tmp_path}/in.csv", f"--outputdir={tmp_path}/out"]
+    assert main(["partition-csv", *places, "--n_parties=2", f"--partition={shards}"]) == 0
+    assert "leaves 10 of 30 samples unused" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "partition-csv --datadir in.csv --partition noniid-labeldir --n_parties",
+        "niid --dataset in.csv --partition noniid-labeldir --n_parties",
+        "adapt --dataset digits --model mlp --num_users",
+    ],
+)
+def test_advice_on_a_partition_names_the_commands_own_flag(line, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("a,Class\n" + "1,0\n2,1\n3,2\n" * 100)
+    assert main([*line.split(), "200"]) == 2
+    assert capsys.readouterr().err.endswith(f"or a lower {line.split()[-1]}\n")

@@ -149,6 +149,7 @@ def _surprises(options: AdaptOptions, methods: list[str], *, on_domains: bool) -
     return found
 
 
+@dialect.counting_clients_by("--num_users")
 def _federations(
     options: AdaptOptions, output_root: Path, *, quiet: bool
 ) -> list[tuple[Path, str, _Study | None]]:

@@ -2,11 +2,14 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fedbench.arguments import Parser
 from fedbench.config import Options, RunOptions
+from fedbench.errors import InputError
 from fedbench.job import Job
 from fedbench.runtime.resources import Allocation
 
@@ -30,6 +33,15 @@ def check(run: dict[str, Any]) -> RunOptions:
     options = Job.of([*run.items()]).run
     Allocation.of(options)
     return options
+
+
+@contextmanager
+def counting_clients_by(flag: str) -> Iterator[None]:
+    """Let a partitioner's advice name the dialect's flag, where it would name `prepare`'s."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(re.sub("--num_clients( or --min_samples)?", flag, str(error))) from None
 
 
 def fingerprint(run: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedbench.cli.dialect import counting_clients_by
 from fedbench.config import AbsolutePath, Options, option
 from fedbench.data.prepare import adjusted
 from fedbench.data.recipe import Plan, Recipe, plan
@@ -66,6 +67,7 @@ class DataOptions(PartitionOptions):
     noise_type: str = option("level", "level or space")
 
 
+@counting_clients_by("--n_parties")
 def deal(options: DataOptions, stack: ExitStack, warn: Warn) -> tuple[Pool, Plan]:
     """Partition the training set alone: parties have no test split."""
     scheme, seed, name = options.scheme(), options.init_seed, known_name(options.dataset)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedbench.arguments import Parser
+from fedbench.cli.dialect import counting_clients_by
 from fedbench.cli.niid_data import PartitionOptions
 from fedbench.cli.prepare import warn
 from fedbench.config import AbsolutePath, option
@@ -36,7 +37,8 @@ def main(argv: list[str]) -> None:
     sheet, label = open_labelled(options.datadir, options.label_column)
     y, names = read_labels([(sheet, label)], warn)
     random = np.random.RandomState(options.init_seed)
-    parties = scheme.deal(Dealt(y, None, names, options.n_parties, 10, random), warn)
+    with counting_clients_by("--n_parties"):
+        parties = scheme.deal(Dealt(y, None, names, options.n_parties, 10, random), warn)
     header = sheet.header.text
     newline = header[len(header.rstrip("\r\n")) :]
     files = {}
