@@ -10,7 +10,7 @@ from fedbench.clients.hpfl import HPFLClient
 from fedbench.config import option
 from fedbench.errors import InputError
 from fedbench.strategies.head import HeadOptions, HeadStrategy
-from fedbench.strategies.replies import Reply
+from fedbench.strategies.replies import Reply, alike
 
 __all__ = ["HPFL"]
 
@@ -49,7 +49,7 @@ class HPFL(HeadStrategy):
     def after_statistics(self, replies: Sequence[Reply]) -> None:
         """Fill the store, in client order. A client that was away has no place in it."""
         self.state.scalars["owners"] = json.dumps([reply.client_id for reply in replies])
-        plugins = [reply.upload["plugin"] for reply in replies]
+        plugins = [*alike(replies, "plugin", ragged="marker")]
         self.state["store"] = {
             "weight": np.stack([plugin["weight"] for plugin in plugins]),
             "bias": np.stack([plugin["bias"] for plugin in plugins]),

@@ -69,14 +69,19 @@ def not_finite(bundle: Bundle) -> str | None:
     return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)
 
 
-def alike(replies: Sequence[Reply], group: str, *, gaps: bool = False) -> Iterator[Arrays]:
-    """Yield each reply's group, which must have the names and shapes of those before it."""
+def alike(
+    replies: Sequence[Reply], group: str, *, gaps: bool = False, ragged: str | None = None
+) -> Iterator[Arrays]:
+    """Yield each reply's group, which must have the names and shapes of those before it.
+
+    The array called `ragged` may have any number of rows.
+    """
     known: dict[str, tuple[int, ...]] = {}
     for reply in replies:
         arrays = reply.upload.groups.get(group)
         if arrays is None:
             raise RunError(f"client {reply.client_id} sent no {group}")
-        shapes = {name: array.shape for name, array in arrays.items()}
+        shapes = {name: a.shape[1:] if name == ragged else a.shape for name, a in arrays.items()}
         known = shapes | known if gaps or reply is replies[0] else known
         odd = shapes.items() - known.items() if gaps else shapes.items() ^ known.items()
         if odd:

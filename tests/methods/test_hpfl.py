@@ -7,6 +7,8 @@ import torch
 from fedbench import InputError, Samples
 from fedbench.clients import hpfl
 from fedbench.clients.hpfl import mmd, stream_seed
+from fedbench.errors import RunError
+from fedbench.messages import Bundle
 from fedbench.strategies import HPFL
 from fedbench.training.tensors import weights_of
 from tests.methods.features import (
@@ -19,7 +21,7 @@ from tests.methods.features import (
     small_model,
     tensor,
 )
-from tests.methods.support import cases
+from tests.methods.support import cases, reply
 
 
 def filled(model, sets, **options):
@@ -140,3 +142,15 @@ def test_hpfl_takes_only_the_backbone_that_it_is_told_to():
     options.check_backbone("FedYoYo")
     with pytest.raises(InputError, match="comes from FedAvg"):
         options.check_backbone("FedAvg")
+
+
+@pytest.mark.parametrize("name", ["weight", "bias", "marker"])
+def test_hpfl_names_the_client_whose_plugin_has_another_shape(name):
+    sets = [blobs([0, 1] * (3 + k), seed=k) for k in range(3)]
+    federation, uploads = filled(blank_model(3, 3), sets)
+    plugins = [uploads[k]["plugin"] for k in range(3)]
+    plugins[2] = plugins[2] | {name: plugins[2][name][..., :2]}
+    packed = (Bundle(plugin=plugin).pack() for plugin in plugins)
+    replies = [reply(k, arrays, 6, scalars) for k, (arrays, scalars) in enumerate(packed)]
+    with pytest.raises(RunError, match=f"clients 0 and 2 differ in their plugin: .*{name}"):
+        federation.strategy.after_statistics(replies)
