@@ -15,7 +15,7 @@ from fedbench.heads import Head
 from fedbench.registry import builtin_methods
 from tests.support import ROOT, assert_predicts_its_counts, deployment, read_json, weights
 
-ARCHIVES = sorted((ROOT / "tests" / "stored").glob("*.tar.xz"))
+ARCHIVES = sorted((ROOT / "tests" / "stored").glob("runs-*.tar.xz"))
 
 
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)

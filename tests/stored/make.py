@@ -1,9 +1,12 @@
-"""Write a sample of every stored format, from generated data: `python -m tests.stored.make NAME`.
+"""Write samples of the stored formats, from generated data: `python -m tests.stored.make runs-2`.
 
+`runs-*` holds federations, run folders, checkpoints and predictors. `study-*` holds a sparse
+federation, and what `tune`, `sweep` and `deploy` make of it, less the private keys.
 Add an archive when a format's version rises. Never replace one that a release has had.
 """
 
 import contextlib
+import shutil
 import sys
 import tarfile
 import tempfile
@@ -12,17 +15,21 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from sklearn.datasets import dump_svmlight_file
 
 import fedbench
 from fedbench.cli.main import main
 from fedbench.registry import builtin_methods
 from fedbench.runtime import journal
 from fedbench.runtime.console import Console
-from tests.support import brief
+from tests.support import brief, flags
 
 HERE = Path(__file__).parent
 OPTIONS = {"model": "mlp", "mlp_widths": "6", "rounds": 3, "batch_size": 8, "momentum": 0.5}
 OPTIONS |= {"runtime": "inline", "device": "cpu", "quiet": True, "data_root": "."}
+STUDY = [*flags(OPTIONS), "--methods=FedAvg,FedProx", "--output_root=study"]
+TUNE = ["tune", "--dataset=sparse", "--trials=2", *STUDY]
+SWEEP = ["sweep", "study.toml", "--preset=study/tuned.toml", *STUDY]
 
 
 def prepare():
@@ -48,7 +55,7 @@ def stop_half_way(console, done, label):
         raise KeyboardInterrupt
 
 
-def write():
+def write_runs():
     prepare()
     for name, method in sorted(builtin_methods().items(), key=lambda item: item[0] != "FedAvg"):
         data = "shifted" if method.needs_target else "images"
@@ -66,6 +73,22 @@ def write():
     np.save("labels.npy", labels.numpy())
 
 
+def write_study():
+    y = np.arange(120) % 3
+    x = np.eye(600)[y] + np.eye(600)[np.random.default_rng(0).integers(600, size=120)]
+    dump_svmlight_file(x, y, "raw.svm", zero_based=False)
+    assert not main(["prepare", "raw.svm", "--num_clients=3", "--out=sparse"])
+    Path("study.toml").write_text('settings = ["sparse"]\nmethods = ["FedAvg", "FedProx"]\n')
+    assert not main(TUNE)
+    assert not main(SWEEP)
+    shutil.rmtree("study/report")
+    assert not main(
+        ["deploy", "--dataset=sparse", "--data_root=.", "--host=localhost", "--out=fleet"]
+    )
+    for key in Path("fleet").glob("*/*.key"):
+        key.unlink()
+
+
 def anonymous(entry):
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
@@ -76,5 +99,5 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
     ):
-        write()
+        {"runs": write_runs, "study": write_study}[sys.argv[1].partition("-")[0]]()
         archive.add(".", filter=anonymous)
