@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchvision
 
-from fedbench import InputError
+from fedbench import Affine, InputError
 from fedbench.clients import FedRepClient
 from fedbench.contract.trials import Trials
 from fedbench.data.partition import dirichlet
@@ -208,6 +208,19 @@ def test_classes_without_training_samples_keep_their_place_among_the_logits(
     trials.run(dataset=dataset, rounds=2, join_ratio=1)
     assert {rows.shape[1] for rows in scored} == {5}
     assert all(rows.isfinite().all() for rows in scored)
+
+
+def test_a_head_that_changes_features_in_place_spoils_no_other_clients_score(run, monkeypatch):
+    """Clients with one backbone share its features of the global test set."""
+    careful, affine = run(algorithm="FedRep"), Affine.__call__
+
+    def careless(head, features):
+        logits = affine(head, features)
+        features -= 1
+        return logits
+
+    monkeypatch.setattr(Affine, "__call__", careless)
+    assert_same_run(run(algorithm="FedRep").path, careful.path)
 
 
 def test_the_last_round_is_reported_although_an_earlier_one_tested_better(run, monkeypatch):

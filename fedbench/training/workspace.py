@@ -48,11 +48,11 @@ class Extractor:
 
     @torch.no_grad()
     def __call__(self, samples: Samples) -> Tensor:
-        """Return the features [n, d] of a non-empty set, on the CPU. Do not change them."""
+        """Return the features [n, d] of a non-empty set, on the CPU, for the caller to keep."""
         if samples not in self._features:
             batches = in_order(samples, self._weight, self._batch_size)
             self._features[samples] = torch.cat([self._backbone(x) for x, _ in batches]).cpu()
-        return self._features[samples]
+        return self._features[samples].clone()  # A user's head may work in place.
 
     @torch.no_grad()
     def logits(self, head: Head, samples: Samples, *, remember: bool = False) -> Tensor:
