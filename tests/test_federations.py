@@ -56,6 +56,15 @@ def test_a_name_that_fits_two_folders_is_refused(run, tmp_path, monkeypatch):
     assert read_json(result.path)["data_path"] == str(here)
 
 
+def test_a_folder_with_a_settings_name_is_not_passed_over(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    here = npz_federation(tmp_path / "digits", [40])
+    with pytest.raises(InputError, match="could be the setting or .*digits: give it in full"):
+        run(dataset="digits")
+    result = run(dataset="./digits", model="small-cnn")
+    assert read_json(result.path)["data_path"] == str(here)
+
+
 def shift_labels(folder):
     for file in folder.rglob("*.npz"):
         samples = read_npz(file)

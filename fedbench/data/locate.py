@@ -26,10 +26,14 @@ def open_dataset(
     For a setting, the reference's own files come first; failing any files, it is prepared.
     """
     if setting := find_setting(dataset):
-        named = [data_root / name for name in (setting.reference_name, setting.name) if name]
-        for path in (*named, prepared_path(data_root, setting.name)):
-            if federation := _open(path):
-                return setting.name, _as_setting(federation, setting)
+        found, own = place_of(setting, data_root), Path(dataset).resolve()
+        if _is_federation(own) and own != found:
+            raise InputError(
+                f"--dataset {dataset} could be the setting or {own}: give it in full for the "
+                "folder, or rename the folder for the setting"
+            )
+        if found and (federation := _open(found)):
+            return setting.name, _as_setting(federation, setting)
         return setting.name, prepare_missing(setting, data_root, say)
     given = expand(dataset)
     here = _open(given)
@@ -54,6 +58,13 @@ def open_dataset(
         f"--dataset {dataset} is neither a setting ({listing(settings())}) nor a folder, "
         f"here or in {data_root}.{suggestion(dataset, names)}"
     )
+
+
+def place_of(setting: Setting, data_root: Path) -> Path | None:
+    """Return the folder that has the setting's files, if one does."""
+    named = [data_root / name for name in (setting.reference_name, setting.name) if name]
+    places = (*named, prepared_path(data_root, setting.name))
+    return next((path.resolve() for path in places if _is_federation(path)), None)
 
 
 def incompleteness(manifest: Manifest) -> str | None:
@@ -85,6 +96,10 @@ def _as_setting(federation: Federation, setting: Setting) -> Federation:
     if manifest.setting != setting.name:
         raise InputError(f"{federation.path} holds {manifest.setting}, not {setting.name}")
     return federation
+
+
+def _is_federation(path: Path) -> bool:
+    return (path / MANIFEST).is_file() or is_npz_layout(path)
 
 
 def _open(path: Path) -> Federation | None:

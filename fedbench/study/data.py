@@ -10,9 +10,8 @@ from filelock import FileLock
 
 from fedbench.config import RunOptions, option
 from fedbench.data.federation import Federation
-from fedbench.data.locate import open_dataset
-from fedbench.data.npz import is_npz_layout
-from fedbench.data.prepare import prepare, prepared_path
+from fedbench.data.locate import open_dataset, place_of
+from fedbench.data.prepare import prepare
 from fedbench.data.prepared import MANIFEST
 from fedbench.data.recipe import Recipe
 from fedbench.data.schemes import Scheme
@@ -71,11 +70,8 @@ class Data:
         """Whether a run could open it without preparing anything."""
         if self.preparation:
             return Path(self.dataset, MANIFEST).is_file()
-        if not (setting := find_setting(self.dataset)):
-            return True
-        places = [self.root / name for name in (setting.reference_name, setting.name) if name]
-        places.append(prepared_path(self.root, setting.name))
-        return any((path / MANIFEST).is_file() or is_npz_layout(path) for path in places)
+        setting = find_setting(self.dataset)
+        return not setting or place_of(setting, self.root) is not None
 
     def provide(self, output_root: Path, console: Console) -> None:
         """Prepare it if it is missing. Of several shards, one does, and the others wait."""
