@@ -11,15 +11,17 @@ from flwr.client import NumPyClient
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
 from flwr.server import strategy as flower
+from scipy import sparse
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedbench import ClientData, InputError, Model, RunError, weights_of
+from fedbench import ClientData, InputError, Model, RunError, Samples, weights_of
 from fedbench.contract.stock import StockProxy
 from fedbench.metrics import METRICS
 from fedbench.registry import builtin_methods
 from fedbench.runtime.superlink import SuperLink
 from fedbench.strategies import EvaluationStrategy, FedAvg, FedROD
+from fedbench.training.batches import Resident
 from tests.own_project import CLIENTS, Lamps, make_client, make_model, make_strategy
 from tests.support import ROOT
 
@@ -194,6 +196,30 @@ def test_our_fedavg_agrees_with_flowers_on_the_same_replies(seed):
 def test_a_dataset_that_will_not_do(dataset, cause):
     with pytest.raises(InputError, match=cause):
         ClientData(dataset, Lamps([0], 0))
+
+
+@pytest.mark.parametrize("form", [np.ndarray.tolist, torch.tensor, sparse.coo_array])
+def test_samples_read_the_same_in_any_form(form):
+    x, y = np.arange(6.0).reshape(3, 2), np.array([2, 0, 1], np.uint8)
+    samples = Samples(form(x), y if form is sparse.coo_array else form(y))
+    rows = Resident(samples, torch.device("cpu"), torch.float32)[torch.tensor([2, 0])]
+    assert [column.tolist() for column in rows] == [[[4, 5], [0, 1]], [1, 2]]
+    assert samples.label_counts(4).tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "cause"),
+    [
+        ([[0], [1]], [0.0, 0.5], "one whole number, not float64"),
+        ([[0], [1]], ["cat", "dog"], "one whole number, not str"),
+        (["a.png", "b.png"], [0, 1], "must be numbers"),
+        ([[0], [1, 2]], [0, 1], "cannot read the samples as arrays"),
+        ([[0], [1]], [[0], [1]], r"labels of shape \(2, 1\)"),
+    ],
+)
+def test_samples_that_will_not_do(x, y, cause):
+    with pytest.raises(InputError, match=cause):
+        Samples(x, y)
 
 
 def test_a_module_without_a_head_is_refused_with_advice():

@@ -52,7 +52,7 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Inputs `x` [n, ...] and labels `y` [n].
+    """Inputs `x` [n, ...] and labels `y` [n]: arrays, or what NumPy can read as arrays.
 
     Without `normalisation`, inputs are used as they are. With it, integers are raw and get it, and
     floats have had it. Only `x` and `y` are public.
@@ -66,8 +66,18 @@ class Samples:
     noise: NDArray[np.float32] | None = None
 
     def __post_init__(self) -> None:
-        if self.y.ndim != 1 or self.x.shape[:1] != self.y.shape:
-            raise InputError(f"inputs of shape {self.x.shape} have labels of shape {self.y.shape}")
+        try:
+            x = self.x.tocsr() if sparse.issparse(self.x) else np.asanyarray(self.x)
+            y = np.asarray(self.y)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"cannot read the samples as arrays: {error}") from error
+        if x.dtype.kind not in "biuf":
+            raise InputError(f"inputs must be numbers in tensors or arrays, not {x.dtype.name}")
+        if y.size and y.dtype.kind not in "iu":
+            raise InputError(f"each label must be one whole number, not {y.dtype.name}")
+        if y.ndim != 1 or x.shape[:1] != y.shape:
+            raise InputError(f"inputs of shape {x.shape} have labels of shape {y.shape}")
+        vars(self).update(x=x, y=y.astype(np.int64, copy=False))
 
     def __len__(self) -> int:
         return len(self.y)
@@ -134,12 +144,12 @@ def _read(dataset: Any, name: str) -> Samples:
         if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
             raise ValueError("its items must be pairs of an input and a label")
         x, y = (np.array([np.asarray(item[j]) for item in items]) for j in (0, 1))
-        if len(y) and (y.dtype.kind not in "iu" or y.size != len(y)):
+        if y.size != len(y):
             raise ValueError("each label must be one whole number")
-        if len(x) and (x.dtype.kind not in "biuf" or hasattr(items[0][0], "getbands")):
+        if items and hasattr(items[0][0], "getbands"):
             raise ValueError("its inputs must be tensors or arrays: give it a transform")
+        return Samples(x, y.reshape(-1))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"cannot read the {name} set, a {type(dataset).__name__}: {error}"
         ) from error
-    return Samples(x, y.reshape(-1).astype(np.int64))
