@@ -17,9 +17,7 @@ from fedbench.serving.predictor import Predictor
 class ChoiceOptions(Options):
     """Which of a run's predictors."""
 
-    client: int | None = option(
-        None, "whose predictor; by default a target's or a node's", "--client_id"
-    )
+    client: int | None = option(None, "whose predictor; by default a target's or a node's")
     view: Literal["local", "global"] = option(
         "local", "the predictor that the protocol uses on that test set"
     )
