@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from fedbench.cli.prepare import PrepareOptions
-from fedbench.config import aliases_of
+from fedbench.config import aliases_of, search_of
 from fedbench.job import fields_for
 from fedbench.registry import builtin_methods
 
@@ -25,6 +25,9 @@ def _row(name: str, field: FieldInfo) -> str:
     for rule in field.metadata:
         values += [f"{s} {getattr(rule, key)}" for key, s in _SIGNS.items() if hasattr(rule, key)]
     meaning = str(field.description).replace("|", "\\|").replace("<", "\\<")
+    if search := search_of(field):
+        between = " to " if isinstance(search, tuple) else ", "
+        meaning += f"; `tune` tries {between.join(str(v).lower() for v in search)}"
     return f"| {flags} | {default} | {', '.join(values)} | {meaning} |"
 
 

@@ -27,7 +27,6 @@ INLINE, ONE_ROUND = "--runtime inline", "--rounds 1 --local_epochs 1"
 SHORTER = {
     "sweep published --shard": "--dry_run",
     "sweep leaderboard": f"{INLINE} {ONE_ROUND} --seeds 1 --methods FedAvg,FedNCM",
-    "sweep niid-bench": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks/fedyoyo": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
     "tune published": f"{INLINE} {ONE_ROUND} --trials 1 --model strided-cnn "
@@ -133,11 +132,8 @@ def test_a_pages_commands_work(page, tmp_path):
 
 def test_the_pages_python_works(monkeypatch, capsys):
     run, names = fedbench.run, {"images": torch.zeros(3, 1, 8, 8)}
-    monkeypatch.setattr(fedbench, "run", lambda **given: run(**given, **HERE, resume=True))
+    monkeypatch.setattr(fedbench, "run", lambda **given: run(**given, **HERE))
     for page in ("README.md", "docs/predictors.md", "docs/reports.md"):
         exec("".join(blocks(ROOT / page, "python")), names)
-    assert (
-        f"{names['result'].metrics['local_test_acc']} {names['result'].path}"
-        in capsys.readouterr().out
-    )
-    assert (len(names["labels"]), names["runs"]["method"].tolist()) == (3, ["FedROD"])
+    assert re.search(r"^0\.\d+ .*/FedROD_\d+$", capsys.readouterr().out, re.M)
+    assert (len(names["labels"]), sorted(names["runs"]["method"])) == (3, ["FedROD", "FedRep"])

@@ -40,7 +40,7 @@ class Recipe(Options):
         le=100,
     )
     noise_type: Literal["level", "space"] = option(
-        "level", "client i of N gets i/(N − 1) of it, or all of it in a patch of its own"
+        "level", "client i of N gets i/(N − 1) of it, or all but the last get it in their own patch"
     )
     noisy_test: Literal["copies", "mixed"] = option(
         "copies", "the global test set has a copy with each client's noise, or takes turns"
