@@ -15,7 +15,7 @@ from fedbench.presets import preset_options
 from fedbench.registry import builtin_methods, find_method, proper_method_name
 from fedbench.strategies.base import Strategy, StrategyOptions
 from fedbench.strategies.evaluation import EvaluationOptions
-from fedbench.strategies.head import HeadOptions
+from fedbench.strategies.head import HeadOptions, is_head
 
 #: (name, value) in the order given. A later pair overrides an earlier one.
 Pairs = list[tuple[str, Any]]
@@ -173,7 +173,7 @@ def _backbone_sources(values: Mapping[str, Any]) -> int:
 def _settle_backbone(method: type[Strategy], values: dict[str, Any]) -> None:
     """Require one source of a backbone for a head, and none for other methods."""
     sources = _backbone_sources(values)
-    if not issubclass(options_class(method), HeadOptions):
+    if not is_head(method):
         if sources:
             raise InputError(
                 f"{method.__name__} trains its own model: "

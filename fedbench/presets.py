@@ -9,8 +9,9 @@ from fedbench.clients.options import ClientOptions
 from fedbench.config import RunOptions, aliases_of, plain_name
 from fedbench.data.settings import configs_folder, find_setting, settings
 from fedbench.errors import InputError, check_version, listing, suggestion
-from fedbench.exports import exports
 from fedbench.files import expand, read_table
+from fedbench.references import short_name
+from fedbench.registry import builtin_methods, proper_method_name
 from fedbench.strategies.base import StrategyOptions
 from fedbench.strategies.evaluation import EvaluationOptions
 
@@ -142,14 +143,8 @@ def _setting(name: str) -> str:
 def _method(name: str) -> str:
     """Return the name of the method's class."""
     if ":" in name:
-        return name.rpartition(":")[2]
-    known: dict[str, str] = {method.lower(): method for method in _builtin_names()}
-    if not (found := known.get(name.lower().replace("-", ""))):
-        hint = suggestion(name, known.values()) or ' Write a plug-in as "package.module:Class".'
+        return short_name(name)
+    if (found := proper_method_name(name)) not in builtin_methods():
+        hint = suggestion(name, builtin_methods()) or ' Write a plug-in as "package.module:Class".'
         raise InputError(f"there is no method {name!r}.{hint}")
     return found
-
-
-@cache
-def _builtin_names() -> list[str]:
-    return [name for name, cls in exports("fedbench.strategies").items() if "citation" in vars(cls)]

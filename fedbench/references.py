@@ -8,6 +8,11 @@ from typing import Any
 from fedbench.errors import InputError
 
 
+def short_name(reference: str) -> str:
+    """Return the name without its module."""
+    return reference.rpartition(":")[2]
+
+
 def resolve(reference: str, flag: str) -> Any:
     """Import the object. As with `python -m`, a module in the working directory counts."""
     if str(Path.cwd()) not in sys.path:

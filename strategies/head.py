@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedbench.config import option
+from fedbench.config import option, options_class
 from fedbench.errors import RunError, listing
 from fedbench.messages import Array, Arrays
-from fedbench.strategies.base import Exchange, StrategyOptions
+from fedbench.strategies.base import Exchange, Strategy, StrategyOptions
 from fedbench.strategies.fedavg import FedAvg
 from fedbench.strategies.replies import Reply
 
@@ -21,6 +21,11 @@ class HeadOptions(StrategyOptions):
 
     def check_backbone(self, algorithm: str) -> None:
         """Raise an `InputError` if these options rule out a backbone trained by `algorithm`."""
+
+
+def is_head(method: type[Strategy]) -> bool:
+    """Whether a method can be fitted on another run's backbone."""
+    return issubclass(options_class(method), HeadOptions)
 
 
 class HeadStrategy(FedAvg):

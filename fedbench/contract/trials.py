@@ -20,7 +20,7 @@ from fedbench.errors import InputError
 from fedbench.registry import find_method
 from fedbench.runtime.launch import RunResult, run
 from fedbench.strategies.base import Strategy
-from fedbench.strategies.head import HeadOptions
+from fedbench.strategies.head import is_head
 
 Labels = Sequence[int]
 
@@ -134,9 +134,10 @@ def needs(method: type[Strategy]) -> dict[str, Any]:
             "target_learning_rate": 0.02,
             "local_learning_rate": 0.02,
         }
-    if issubclass(own := options_class(method), HeadOptions):
+    if is_head(method):
         try:
-            options["train_backbone"] = own.parse({"train_backbone": True}).train_backbone
+            options_class(method).parse({"train_backbone": True})
+            options["train_backbone"] = True
         except InputError:
             options["backbone"] = "FedAvg"
     return options

@@ -15,12 +15,12 @@ from typing import Any
 from fedbench.errors import InputError, check_version
 from fedbench.files import read_table
 from fedbench.metrics import METRICS, TARGET_METRICS
+from fedbench.references import short_name
 from fedbench.reporting.options import CONDITIONS, REFERENCE_TWO_PREDICTORS, bearing, printable
 from fedbench.reporting.records import SCORES, Record, read_record
 from fedbench.storage.run_folder import check_config
 
 #: The newest run folder, and study.json, that this release reads.
-#: Of the run folders and the study.json files that it reads.
 FORMAT_VERSION = 1
 REPORT_FOLDER = "report"
 _LARGEST_FILE = 2**24  # bytes
@@ -62,7 +62,7 @@ class Run:
     @property
     def method(self) -> str:
         """The method's name."""
-        return printable(self.config["algorithm"].rpartition(":")[2])
+        return printable(short_name(self.config["algorithm"]))
 
     @property
     def backbone_source(self) -> str:

@@ -20,6 +20,7 @@ from fedbench.models.architectures import build_model, default_name
 from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
+from fedbench.references import short_name
 from fedbench.registry import builtin_methods
 from fedbench.runtime.checks import (
     check_data,
@@ -33,7 +34,7 @@ from fedbench.runtime.console import Console
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
 from fedbench.storage.pretrained import Pretrained
-from fedbench.storage.run_folder import RunFolder
+from fedbench.storage.run_folder import RunFolder, run_name
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.strategies.head import HeadOptions
 
@@ -88,7 +89,7 @@ class Experiment:
         """Find and check the backbone, if this is a head on another run's."""
         job, run = self.job, self.job.run
         if run.backbone is not None:
-            name = f"{run.backbone.rpartition(':')[2]}_{run.goal}"
+            name = run_name(run.backbone, run.goal)
             path = RunFolder(run.output_root, self.setting, job.strategy.seed, name).terminal
             if not path.exists():
                 raise InputError(
@@ -122,14 +123,14 @@ class Experiment:
     @property
     def algorithm(self) -> str:
         """The method's name."""
-        return self.job.run.algorithm.rpartition(":")[2]
+        return short_name(self.job.run.algorithm)
 
     @property
     def folder(self) -> RunFolder:
         """Where the run writes."""
-        source = [self.backbone.algorithm] if self.backbone else []
-        name = "_".join([*source, self.algorithm, self.job.run.goal])
-        return RunFolder(self.job.run.output_root, self.setting, self.job.strategy.seed, name)
+        run, source = self.job.run, self.backbone.algorithm if self.backbone else None
+        name = run_name(run.algorithm, run.goal, source)
+        return RunFolder(run.output_root, self.setting, self.job.strategy.seed, name)
 
     def model(self, seed: int | None = None, *, with_backbone: bool = False) -> Model:
         """Build the initial model, or one from another seed. Only the server reads a backbone."""

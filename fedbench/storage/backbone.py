@@ -9,6 +9,7 @@ from typing import Any
 
 from fedbench.errors import InputError
 from fedbench.models.model import Model
+from fedbench.references import short_name
 from fedbench.storage.checkpoints import read_checkpoint
 from fedbench.storage.run_folder import check_config
 from fedbench.storage.tensor_files import load_checked
@@ -55,7 +56,7 @@ class Backbone:
     @property
     def algorithm(self) -> str:
         """The name of the method that trained it."""
-        return str(self.config["algorithm"]).rpartition(":")[2]
+        return short_name(str(self.config["algorithm"]))
 
     @property
     def knows_its_data(self) -> bool:

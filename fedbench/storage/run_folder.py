@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from fedbench.errors import InputError, check_version
 from fedbench.files import PARTIAL, write_json
+from fedbench.references import short_name
 from fedbench.storage.bundles import FolderStore
 
 FORMAT_VERSION = 1
@@ -31,6 +32,11 @@ RECORDED = {
 def check_config(config: Mapping[str, Any], path: Path) -> None:
     """Refuse the config.json of a later release. The reference's has no version."""
     check_version(path, config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+
+
+def run_name(algorithm: str, goal: str, backbone: str | None = None) -> str:
+    """Return the name of a run's folder. A head's begins with the method of its backbone."""
+    return "_".join([*(short_name(name) for name in (backbone, algorithm) if name), goal])
 
 
 class RunFolder:

@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 from fedbench.clients.options import ClientOptions
-from fedbench.config import ModelOptions, options_class
+from fedbench.config import ModelOptions
 from fedbench.errors import InputError, listing
 from fedbench.job import Job, Pairs, PFLlibSwitches, all_fields, fields_for
-from fedbench.storage.run_folder import RunFolder
-from fedbench.strategies.base import Strategy
-from fedbench.strategies.head import HeadOptions
+from fedbench.references import short_name
+from fedbench.storage.run_folder import RunFolder, run_name
+from fedbench.strategies.head import HeadOptions, is_head
 from fedbench.study.data import Data, federations
 from fedbench.study.file import MACHINE, Study, proper, within
 from fedbench.study.tables import Grid, Table, joined, word
@@ -49,13 +49,13 @@ class Run:
     @property
     def algorithm(self) -> str:
         """The method's name."""
-        return self.job.run.algorithm.rpartition(":")[2]
+        return short_name(self.job.run.algorithm)
 
     @cached_property
     def folder(self) -> RunFolder:
         """Where it writes."""
-        source, run = [self.backbone.algorithm] if self.backbone else [], self.job.run
-        name = "_".join([*source, self.algorithm, run.goal])
+        run, source = self.job.run, self.backbone.algorithm if self.backbone else None
+        name = run_name(run.algorithm, run.goal, source)
         return RunFolder(run.output_root, self.data.name, self.job.strategy.seed, name)
 
     @property
@@ -98,11 +98,6 @@ def shard(runs: list[Run], index: int, count: int) -> list[Run]:
 
     ours = set(sorted((run for run in runs if not run.backbone), key=order)[index - 1 :: count])
     return [run for run in runs if (run.backbone or run) in ours]
-
-
-def is_head(method: type[Strategy]) -> bool:
-    """Whether a method can be fitted on another run's backbone."""
-    return issubclass(options_class(method), HeadOptions)
 
 
 def _place(run: Run, runs: dict[str, Run]) -> None:
