@@ -206,6 +206,23 @@ def test_a_sites_table_is_encoded_as_the_federations(prepare, fedbench, tmp_path
     )
 
 
+def test_a_site_may_lack_what_settled_the_federations_reading(prepare, fedbench, tmp_path):
+    """The last feature, the one label that is a word, and the one telling decimal comma."""
+    lines = [f"{i % 2} 1:{i}\n" for i in range(60)]
+    (tmp_path / "all.svm").write_text("".join([*lines, "1 3:1\n"]))
+    (tmp_path / "own.svm").write_text("".join(lines))
+    _, node = site_of(tmp_path / "all.svm", prepare, fedbench, tmp_path / "rows")
+    x = prepare(tmp_path / "own.svm", "--like", node).shard(0, "train").x
+    assert (x.shape[1], x[:, 0].any(), x[:, 1:].any()) == (3, True, False)
+
+    lines = ["a,y\n", *(f"{i}.500,0{i % 2}\n" for i in range(1, 61))]
+    (tmp_path / "all.csv").write_text("".join([*lines, '"0,5",other\n']))
+    (own := tmp_path / "own.csv").write_text("".join(lines))
+    _, node = site_of(tmp_path / "all.csv", prepare, fedbench, tmp_path / "table")
+    assert "Pass --decimal" in prepare(own, "--like", node, refused=True)
+    assert set(prepare(own, "--like", node, "--decimal", ",").shard(0, "train").y) == {0, 1}
+
+
 def test_a_sites_arrays_must_be_raw_pixels_and_need_not_be_square(prepare, fedbench, tmp_path):
     x = np.random.default_rng(0).integers(256, size=(60, 3, 8, 12), dtype=np.uint8)
     np.savez(tmp_path / "raw.npz", x=x, y=np.arange(60) % 2)

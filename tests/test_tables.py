@@ -73,11 +73,8 @@ def test_a_table_reads_the_same_however_it_was_saved(prepare, tmp_path, how):
     (tmp_path / "clean.csv").write_text(text_of(people()), encoding="utf-8")
     (tmp_path / "other.CSV").write_bytes(SAVED[how])
     clean, other = (prepare(tmp_path / name, *IID).manifest for name in ("clean.csv", "other.CSV"))
-    assert (other.digest, other.columns, other.class_names) == (
-        clean.digest,
-        clean.columns,
-        ["old", "young"],
-    )
+    assert (other.digest, other.class_names) == (clean.digest, ["old", "young"])
+    assert [c.model_copy(update={"decimal_commas": False}) for c in other.columns] == clean.columns
 
 
 def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(
@@ -110,6 +107,60 @@ def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(
     assert [row["label"] for row in json.loads(capsys.readouterr().out)] == labels.tolist()
     assert main(["export", str(path), "--client", "1", "--out", str(tmp_path / "m.onnx")]) == 0
     assert b"Income" in (tmp_path / "m.onnx").read_bytes()
+
+
+def write(path, cells, labels="ab", header=("a", "y")):
+    rows = [[cell, labels[i % len(labels)]] for i, cell in enumerate(cells)]
+    path.write_text(text_of([header, *rows]))
+    return path
+
+
+def test_a_point_is_in_doubt_once_the_table_has_had_decimal_commas(prepare, run, tmp_path, capsys):
+    thousands, doubt = [f"{i}.500" for i in range(1, 61)], "the point in 1.500 may mark"
+    new = write(tmp_path / "new.csv", thousands)
+    told = write(tmp_path / "told.csv", ["0,5", *thousands])
+    assert doubt in prepare(told, *IID, "--test_source", new, refused=True)
+    assert prepare(new, *IID).manifest.columns[0].mean < 100
+
+    federation = prepare(new, *IID, "--decimal", ",")
+    assert federation.manifest.columns[0].mean > 10_000
+    predict = ["predict", str(run(dataset=federation.path).path), "--client", "0", str(new)]
+    assert (main(predict), doubt in capsys.readouterr().err) == (2, True)
+    assert main([*predict, "--decimal", ","]) == 0
+
+
+def test_the_same_table_in_another_unit_is_another_federation(tmp_path, capsys):
+    command = ["prepare", str(tmp_path / "t.csv"), *map(str, IID), "--out", str(tmp_path / "out")]
+    for unit, status in ((1, 0), (1, 0), (4, 2)):
+        write(tmp_path / "t.csv", range(0, 60 * unit, unit))
+        assert main(command) == status
+    assert "holds a different federation" in capsys.readouterr().err
+
+
+def test_labels_are_numbers_only_if_they_are_in_both_files(prepare, tmp_path):
+    train = write(tmp_path / "a.csv", range(60), ["01", "02", "other"])
+    test = write(tmp_path / "b.csv", range(10), ["01", "02"])
+    manifest = prepare(train, *IID, "--test_source", test).manifest
+    assert (manifest.class_names, manifest.global_counts) == (["01", "02", "other"], [5, 5, 0])
+
+
+def test_codes_that_a_data_frame_has_read_as_numbers_are_refused(prepare, run, tmp_path):
+    table = write(tmp_path / "t.csv", ["01234", "20095"] * 150)
+    path = run(dataset=prepare(table, *IID, "--text_columns", "a").path, rounds=10, lr=0.3).path
+    predictor = Predictor.load(path)
+    with pytest.raises(InputError, match="cannot spell its category '01234'"):
+        predictor.predict(pd.read_csv(table), 0)
+    assert predictor.predict(pd.read_csv(table, dtype=str), 0).tolist() == [0, 1] * 150
+    with pytest.raises(InputError, match="NaN or infinity"):
+        predictor.predict(sparse.csr_matrix([[np.nan, 1]]), 0)
+
+
+def test_a_client_whose_name_may_mean_missing_is_pointed_out(prepare, tmp_path):
+    rows = [[["EU", "NA"][i % 2], i, i % 3] for i in range(60)]
+    (tmp_path / "t.csv").write_text(text_of([["site", "a", "y"], *rows]))
+    manifest = prepare(tmp_path / "t.csv", "--client_column", "site").manifest
+    assert manifest.client_names == ["EU", "NA"]
+    assert "'NA' is taken as a client" in prepare.output.err
 
 
 def test_local_test_rows_do_not_reach_the_encoding(prepare, tmp_path):
@@ -238,7 +289,8 @@ def test_libsvm_files(prepare, run, tmp_path, capsys, width, is_sparse):
 
 def test_rcv1_stays_sparse_and_gets_a_seeded_quarter_for_testing(prepare, tmp_path):
     x, y = random_matrix(101, 47_236, 0.002)
-    dump_svmlight_file(x, y, str(tmp_path / "rcv1"), zero_based=False)
+    dump_svmlight_file(x, y, str(tmp_path / "rcv1_train.binary"), zero_based=False)
+    (tmp_path / "rcv1_test.binary").write_text("It is never read.")
     federation = prepare("rcv1", "--data_root", tmp_path, *IID)
     assert sizes(federation)[2] == 26
     assert everything(federation).x.nnz == x.nnz

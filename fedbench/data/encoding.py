@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from unicodedata import normalize
 
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fedbench.data.numbers import is_missing
+from fedbench.data.numbers import Notation, is_missing
+from fedbench.errors import InputError
 
 #: A column's values: floats with NaN for the missing, or strings made by `category`.
 Values = NDArray[Any]
@@ -37,6 +38,8 @@ class Column(BaseModel):
     std: float = 1.0
     #: None for a number. Any other text than these gives all zeros.
     categories: list[str] | None = None
+    #: Whether its table was written with them, so that a later `1.234` is in doubt.
+    decimal_commas: bool = False
 
     @classmethod
     def fit(cls, name: str, values: Values) -> "Column":
@@ -58,6 +61,14 @@ class Column(BaseModel):
         codes = np.array([positions.get(text, -1) for text in values], dtype=np.int64)
         hot: NDArray[np.float32] = (codes[:, None] == np.arange(len(positions))).astype(np.float32)
         return hot
+
+
+def confirm(notations: Iterable[Notation], columns: Iterable[Column]) -> None:
+    """Refuse a file whose points may mark thousands, if the columns were fitted on such files."""
+    commas = any(column.decimal_commas for column in columns)
+    for notation in notations:
+        if notation.doubt and commas:
+            raise InputError(notation.doubt)
 
 
 def encode(columns: Sequence[Column], table: Mapping[str, Values]) -> NDArray[np.float32]:

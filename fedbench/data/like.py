@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import sparse
 
 from fedbench.data import partition
-from fedbench.data.encoding import Column, encode, folded
+from fedbench.data.encoding import Column, confirm, encode, folded
 from fedbench.data.federation import Description, Manifest
 from fedbench.data.prepare import adjusted, preparing
 from fedbench.data.prepared import PreparedFederation, Stream, write_federation
@@ -55,7 +55,9 @@ def prepare_like(
 
 def _labels(pool: Pool, class_names: list[str]) -> partition.Index:
     """Number the classes as the federation does. They are matched by name, never by position."""
-    labels = {folded(name): c for c, name in enumerate(class_names)}
+    # A site whose labels are all numbers has read 01 as 1.
+    labels = {str(int(name)): c for c, name in enumerate(class_names) if name.isdecimal()}
+    labels |= {folded(name): c for c, name in enumerate(class_names)}
     labels |= {name: c for c, name in enumerate(class_names)}
     numbers = np.array(
         [labels.get(name, labels.get(folded(name), -1)) for name in pool.class_names]
@@ -79,11 +81,12 @@ def _encoded(pool: Pool, columns: list[Column] | None) -> Pool:
         raise InputError(f"the table lacks the federation's column {listing(lacking)}")
     if odd := [c.name for c in columns if c.categories is None and table[c.name].dtype == object]:
         raise InputError(f"the column {listing(odd)} must hold numbers, as in the federation")
+    confirm(pool.notations, columns)
     return replace(pool, read=lambda at: encode(columns, {n: v[at] for n, v in table.items()}))
 
 
 def _shaped(pool: Pool, like: Manifest) -> Pool:
-    """Give images the federation's channels and moments, and sparse rows its width."""
+    """Give images the federation's channels and moments, and LIBSVM rows its width."""
     shape, normalisation = like.input_shape, like.normalisation
     if pool.normalisation and not normalisation:
         raise InputError(
@@ -94,8 +97,11 @@ def _shaped(pool: Pool, like: Manifest) -> Pool:
 
     def read(at: partition.Index) -> Inputs:
         x = pool.read(at)
-        if sparse.issparse(x) and len(shape) == 1 and x.shape[1] < shape[0]:
+        narrow = len(shape) == 1 and x.shape[1] < shape[0]
+        if narrow and sparse.issparse(x):
             x = sparse.csr_matrix((x.data, x.indices, x.indptr), (len(at), shape[0]))
+        elif narrow and pool.open_ended:
+            x = np.pad(x, [(0, 0), (0, shape[0] - x.shape[1])])
         elif pool.normalisation and (x.shape[1], shape[0]) == (1, 3):
             x = x.repeat(3, axis=1)
         elif pool.normalisation and (x.shape[1], shape[0]) == (3, 1):

@@ -33,6 +33,8 @@ class Notation:
     """How one file writes its numbers."""
 
     decimal: str = "."
+    #: If the point was only presumed: the message that asks for the mark.
+    doubt: str = ""
 
     @classmethod
     def of(cls, sheet: Sheet, columns: Iterable[int], advice: str) -> "Notation":
@@ -40,22 +42,21 @@ class Notation:
 
         `1,234` alone is refused. So is `1.234`, unless commas separate the cells.
         """
-        point, comma, doubtful = cls("."), cls(","), None
+        point, comma, doubts = cls("."), cls(","), dict[str, str]()
         for j in columns:
             for row in sheet.rows:
                 if "," in (cell := row.cells[j]) or "." in cell:
                     fits = [n for n in (point, comma) if n.parse(cell) is not None]
                     if len(fits) == 1:
                         return fits[0]
-                    if fits and not doubtful and ("," in cell or sheet.separator != ","):
-                        doubtful = row.line, cell
-        if doubtful:
-            line, cell = doubtful
-            raise InputError(
-                f"{sheet.path}, line {line}: the {'comma' if ',' in cell else 'point'} in {cell} "
-                f"may mark decimals or thousands. {advice}"
-            )
-        return point
+                    if fits and (mark := "comma" if "," in cell else "point") not in doubts:
+                        doubts[mark] = (
+                            f"{sheet.path}, line {row.line}: the {mark} in {cell} "
+                            f"may mark decimals or thousands. {advice}"
+                        )
+        if doubt := doubts.get("comma") or (sheet.separator != "," and doubts.get("point")):
+            raise InputError(doubt)
+        return cls(".", doubts.get("point", ""))
 
     @classmethod
     def could_be_number(cls, cell: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedbench.data.domains import plan_any
-from fedbench.data.encoding import Column, Values, encode
+from fedbench.data.encoding import Column, Values, confirm, encode
 from fedbench.data.federation import Description
 from fedbench.data.noise import client_noises, shift_noises, with_noise
 from fedbench.data.partition import Index
@@ -166,7 +166,9 @@ def write_plan(
 
 def _encoded(pool: Pool, training: Index, warn: Warn) -> tuple[Pool, list[Column]]:
     table = pool.table or {}
-    columns = [Column.fit(name, values[training]) for name, values in table.items()]
+    written = {"decimal_commas": any(notation.decimal == "," for notation in pool.notations)}
+    columns = [Column.fit(n, v[training]).model_copy(update=written) for n, v in table.items()]
+    confirm(pool.notations, columns)
     if unique := [column.name for column in columns if column.categories == []]:
         warn(f"no text occurs twice in the training rows of {listing(unique)}, so it is left out")
     if rare := [

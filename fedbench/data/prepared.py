@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -181,10 +182,9 @@ def write_federation(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     federation = PreparedFederation.open(path)
-    if (
-        federation.manifest.digest != manifest.digest
-        or federation.manifest.class_names != manifest.class_names
-    ):
+    # Standardised inputs are equal in any unit, so the digest does not tell encodings apart.
+    meaning = attrgetter("digest", "class_names", "columns")
+    if meaning(federation.manifest) != meaning(manifest):
         raise InputError(f"{path} holds a different federation. Delete it, or write elsewhere.")
     return federation
 

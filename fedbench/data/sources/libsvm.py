@@ -91,7 +91,7 @@ def read_libsvm(train: Path, test: Path | None) -> Pool:
     dense = x.shape[1] <= _DENSE_WIDTH or x.nnz >= _DENSE_SHARE * x.shape[0] * x.shape[1]
     is_test = test_mask(*(len(y) for _, y in parts)) if test else None
     read = (lambda index: x[index].toarray()) if dense else x.__getitem__
-    return Pool(y, read, names, is_test=is_test, heeded=("test_source",))
+    return Pool(y, read, names, is_test=is_test, open_ended=True, heeded=("test_source",))
 
 
 def read_libsvm_rows(path: Path, width: int) -> Any:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedbench.config import AbsolutePath, Names, Options, option
 from fedbench.data.encoding import Values, folded
+from fedbench.data.numbers import Notation
 from fedbench.data.partition import Index
 from fedbench.data.samples import HALF, Inputs, Normalisation
 from fedbench.errors import InputError
@@ -64,6 +65,10 @@ class Pool:
     owner_names: list[str] = field(default_factory=list)
     #: The columns of a table, which has no inputs until an encoding has been fitted.
     table: Mapping[str, Values] | None = None
+    #: How each of a table's files writes its numbers.
+    notations: Sequence[Notation] = ()
+    #: Whether there may be more features than it shows, which are 0 in all its samples.
+    open_ended: bool = False
     #: How many samples the complete data set has, if it is a known one.
     complete_size: int | None = None
     #: Those of `TABLE_OPTIONS` that its reader has heeded.

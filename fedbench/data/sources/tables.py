@@ -1,15 +1,17 @@
 """Tables: CSV files with a header, one column of labels, and numbers or text in the others."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedbench.data.delimited import Row, Sheet, read_sheet
-from fedbench.data.encoding import Column, Values, category
+from fedbench.data.encoding import Column, Values, category, confirm
 from fedbench.data.numbers import Notation, is_missing
 from fedbench.data.partition import Index
 from fedbench.data.sources.pool import (
@@ -24,6 +26,8 @@ from fedbench.data.sources.pool import (
 from fedbench.errors import InputError, listing, suggestion
 
 LABEL_NAMES = ("label", "class", "target", "y")
+#: Codes that lose a sign or a zero when they are read as numbers.
+_PADDED = re.compile(r"\+[\d.]+|-?0\d[\d.]*|-?\d*\.\d*0", re.ASCII)
 _ADVICE = " Mend it, or name the column in --text_columns or --drop_columns."
 
 
@@ -74,9 +78,21 @@ def open_labelled(path: Path, label_column: str | None) -> tuple[Sheet, int]:
 
 def read_labels(opened: Sequence[tuple[Sheet, int]], warn: Warn) -> tuple[Index, list[str]]:
     """Number the labels of these tables, whatever their case."""
-    values = [value for sheet, j in opened for value in _label_values(sheet, j)]
+    texts = [[row.cells[j] for row in sheet.rows] for sheet, j in opened]
+    cells, numbers = [*chain(*texts)], [*map(_as_numbers, texts)]
+    numeric = None not in numbers
+    # Among words, "none" can be a class, and so can "-" beside "+".
+    classes = () if numeric else ("none", "-") if "+" in cells else ("none",)
+    for sheet, j in opened:
+        for row in sheet.rows:
+            if is_missing(cell := row.cells[j]) and cell.casefold() not in classes:
+                raise InputError(
+                    f"{sheet.path}, line {row.line}: {sheet.header.cells[j]} is missing. "
+                    "Fill it in, or delete that line."
+                )
+    values: Iterable[object] = chain(*filter(None, numbers)) if numeric else cells
     y, names = labelled(values, opened[0][0].path, fold=True)
-    _tell_merged([row.cells[j] for sheet, j in opened for row in sheet.rows], y, "class", warn)
+    _tell_merged(cells, y, "class", warn)
     return y, names
 
 
@@ -88,22 +104,13 @@ def _tell_merged(cells: list[str], numbers: Index, kind: str, warn: Warn) -> Non
         warn(f"these spellings are taken as one {kind}: {listing(merged)}")
 
 
-def _label_values(sheet: Sheet, j: int) -> list[object]:
-    """Return a column of names, or of numbers if all are. None may be missing."""
-    texts = [row.cells[j] for row in sheet.rows]
+def _as_numbers(texts: list[str]) -> list[float | None] | None:
+    """Return a column as numbers, if all of it that is not missing can be."""
     for notation in map(Notation, ".,"):
         numbers = {text: notation.parse(text) for text in set(texts) if not is_missing(text)}
-        if numeric := None not in numbers.values():
-            break
-    # Among words, "none" can be a class, and so can "-" beside "+".
-    classes = () if numeric else ("none", "-") if "+" in numbers else ("none",)
-    for row, text in zip(sheet.rows, texts, strict=True):
-        if is_missing(text) and text.casefold() not in classes:
-            raise InputError(
-                f"{sheet.path}, line {row.line}: {sheet.header.cells[j]} is missing. "
-                "Fill it in, or delete that line."
-            )
-    return [numbers[text] for text in texts] if numeric else list(texts)
+        if None not in numbers.values():
+            return [*map(numbers.get, texts)]
+    return None
 
 
 def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Warn) -> Pool:
@@ -122,7 +129,8 @@ def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Wa
             columns.append(Column(name=name, categories=[] if is_text else None))
     if not columns:
         raise InputError(f"{train} has no column besides its labels")
-    parts = [values_of(sheet, columns, options.decimal) for sheet in sheets]
+    notations = [_notation(sheet, columns, options.decimal) for sheet in sheets]
+    parts = [_values(sheet, columns, n) for sheet, n in zip(sheets, notations, strict=True)]
     y, class_names = read_labels(opened, warn)
     owners, owner_names = None, list[str]()
     if client := options.client_column:
@@ -130,6 +138,8 @@ def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Wa
         cells = [row.cells[j] for sheet, j in places for row in sheet.rows]
         if "" in cells:
             raise InputError(f"{train}: {client} is empty in {cells.count('')} rows")
+        if odd := sorted(filter(is_missing, set(cells))):
+            warn(f"in {client}, {listing(map(repr, odd))} is taken as a client, not as missing")
         owners, owner_names = numbered(cells, counting=True, fold=True)
         _tell_merged(cells, owners, "client", warn)
     return Pool(
@@ -140,6 +150,7 @@ def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Wa
         owners=owners,
         owner_names=owner_names,
         table={c.name: np.concatenate([part[c.name] for part in parts]) for c in columns},
+        notations=notations,
         heeded=TABLE_OPTIONS,
     )
 
@@ -159,7 +170,9 @@ def read_rows(path: Path, columns: Sequence[Column], decimal: str | None) -> dic
     )
     if not sheet.rows:
         raise InputError(f"{path} has no rows below its header")
-    return values_of(sheet, columns, decimal)
+    notation = _notation(sheet, columns, decimal)
+    confirm([notation], columns)
+    return _values(sheet, columns, notation)
 
 
 def values_in(frame: Any, columns: Sequence[Column]) -> dict[str, Values]:
@@ -170,15 +183,28 @@ def values_in(frame: Any, columns: Sequence[Column]) -> dict[str, Values]:
     cells = zip(*(map(str, frame[name]) for name in names), strict=True)
     rows = [Row(i + 1, [cell.strip() for cell in row], "") for i, row in enumerate(cells)]
     sheet = Sheet(Path("the table"), Row(0, [str(name) for name in names], ""), rows)
-    return values_of(sheet, columns, ".")
+    for column in columns:
+        if (code := next(filter(_PADDED.fullmatch, column.categories or ()), None)) and any(
+            isinstance(value, Real) and not is_missing(str(value))
+            for value in frame[names[position(sheet, column.name)]]
+        ):
+            raise InputError(
+                f"the column {column.name} holds numbers, which cannot spell its category "
+                f"{code!r}. Give it as text, as pandas does with dtype=str."
+            )
+    return _values(sheet, columns, Notation("."))
 
 
-def values_of(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> dict[str, Values]:
+def _notation(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> Notation:
+    numeric = [position(sheet, column.name) for column in columns if column.categories is None]
+    advice = "Pass --decimal , or --decimal ."
+    return Notation(decimal) if decimal else Notation.of(sheet, numeric, advice)
+
+
+def _values(sheet: Sheet, columns: Sequence[Column], notation: Notation) -> dict[str, Values]:
     """Read each column as the kind that it is declared to be."""
     places = {column.name: position(sheet, column.name) for column in columns}
     numeric = [places[column.name] for column in columns if column.categories is None]
-    advice = "Pass --decimal , or --decimal ."
-    notation = Notation(decimal) if decimal else Notation.of(sheet, numeric, advice)
 
     def texts(j: int) -> Values:
         spellings = {cell: category(cell) for cell in {row.cells[j] for row in sheet.rows}}
