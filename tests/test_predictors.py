@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 import fedbench
-from fedbench import InputError, Predictor
+from fedbench import Affine, InputError, Predictor
 from fedbench.cli.main import main
 from fedbench.data.prepared import PreparedFederation
-from fedbench.data.sources.images import read_pictures
+from fedbench.data.sources.images import common_shape, read_pictures
 from fedbench.registry import builtin_methods
 from tests.support import brief, deployment, detail, npz_federation, read_json
 
@@ -126,8 +126,13 @@ def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
     clear = np.dstack([grey] * 3 + [np.full_like(grey, 255)])
     clear[0] = 0
     Image.fromarray(clear).save(tmp_path / "clear.png")
-    pixels = read_pictures(sorted(tmp_path.iterdir()), (3, 8, 6))
-    np.testing.assert_array_equal(pixels, np.broadcast_to(grey, (4, 3, 8, 6)))
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.pgm")
+    for suffix in ("webp", "tif"):
+        picture = Image.fromarray(np.rot90(grey))
+        picture.save(tmp_path / f"turned.{suffix}", exif=turned, lossless=True)
+    files = sorted(tmp_path.iterdir())
+    pixels = read_pictures(files, common_shape(files, None, pytest.fail))
+    np.testing.assert_array_equal(pixels, np.broadcast_to(grey, (7, 3, 8, 6)))
 
 
 def exported(run, out, *more):
@@ -156,6 +161,14 @@ def test_onnxruntime_gives_the_predictors_labels(finished, digits, algorithm, tm
 
 
 @pytest.mark.slow
+def test_a_head_that_rules_a_class_out_exports(finished, tmp_path, monkeypatch):
+    run, affine = finished("FedROD"), Affine.__call__
+    barred = torch.tensor([-torch.inf] + [0] * 9)
+    monkeypatch.setattr(Affine, "__call__", lambda head, f: affine(head, f) + barred)
+    images = np.random.default_rng(0).normal(size=(50, 1, 8, 8)).astype(np.float32)
+    assert 0 not in exported(run, tmp_path / "m.onnx")(images)
+
+
 def test_resnet18_exports_with_its_full_kernels(run, tmp_path):
     folder = npz_federation(tmp_path / "data", [10] * 3, shape=(3, 32, 32))
     path = run(dataset=folder, batch_size=10, rounds=1).path

@@ -77,6 +77,13 @@ def test_niid_benchs_femnist_goes_by_writer(prepare, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(("name", "classes"), [("letters", 26), ("femnist", 62)])
+def test_only_leafs_handwriting_gets_classes_that_its_file_lacks(prepare, tmp_path, name, classes):
+    own = {"x": (PIXELS.reshape(50, -1) / 255).tolist(), "y": [i % 26 for i in range(50)]}
+    (file := tmp_path / f"{name}.json").write_text(json.dumps({"user_data": {"a": own}}))
+    assert prepare(file, "--global_test", "pooled").manifest.num_classes == classes
+
+
 def test_leafs_femnist(prepare, real_data):
     folder = real_data("formats") / "femnist"
     federation = prepare(folder)
@@ -263,6 +270,8 @@ def test_a_hugging_face_data_set_from_local_files(prepare, tmp_path, monkeypatch
     assert "as --label_column" in prepare(f"hf:{tmp_path / 't.parquet'}", refused=True)
     manifest = prepare(f"hf:{tmp_path / 't.parquet'}", *IID, "--label_column", "kind").manifest
     assert (manifest.input_shape, manifest.class_names) == ((3,), ["p", "q"])
+    flags = ("--label_column", "kind", "--client_column", "a")
+    assert "some samples have no a" in prepare(f"hf:{tmp_path / 't.parquet'}", *flags, refused=True)
 
 
 def test_a_hugging_face_data_sets_other_splits_and_columns(prepare, tmp_path):

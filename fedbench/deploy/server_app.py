@@ -226,7 +226,8 @@ class _NodeProxy(ClientProxy):
     def fit(self, ins: common.FitIns, timeout: float | None, group_id: int | None) -> common.FitRes:
         result = self._line.fit(ins, timeout, group_id)
         exports = ins.config[Key.PHASE] == EVALUATE  # A head may rule a class out with −∞.
-        numbers = (k for k, v in result.metrics.items() if isinstance(v, float) and math.isnan(v))
+        floats = {k: v for k, v in result.metrics.items() if isinstance(v, float)}
+        numbers = (name for name, value in floats.items() if not math.isfinite(value))
         if not exports and (
             name := not_finite(Reply(self.node_id, result).upload) or next(numbers, None)
         ):

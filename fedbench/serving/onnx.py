@@ -5,13 +5,13 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from fedbench.errors import InputError
+from fedbench.errors import InputError, needs_extra
 from fedbench.files import write_bytes
 from fedbench.heads import Head
 from fedbench.models.model import Multilayer
@@ -39,8 +39,9 @@ def export_onnx(predictor: Predictor, client_id: int | None, view: View, out: Pa
             "which ONNX cannot hold. Use `fedbench predict` or fedbench.Predictor"
             + (", or export the shared head with --view global." if fixed else ".")
         )
-    if not all(map(find_spec, _PACKAGES)):
-        raise InputError(f"export needs the `onnx` extra: pip install {' '.join(_PACKAGES)}")
+    with needs_extra("onnx", " ".join(_PACKAGES), "export"), _silence():
+        for package in _PACKAGES:
+            import_module(package)
     model = predictor._stock_model(position)
     network = _Network(Multilayer(model.base, model.stages) if multilayer else model.base, head)
     images = torch.randn(5, *predictor.input_shape, generator=torch.Generator().manual_seed(0))
@@ -80,7 +81,8 @@ def _verify(content: bytes, network: nn.Module, images: Tensor) -> None:
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     theirs, ours = torch.tensor(session.run(None, {"images": images.numpy()})[0]), network(images)
-    if not (gap := (theirs - ours).abs().max()) <= 1e-3 * ours.abs().max():
+    gap = (theirs - ours).where(theirs != ours, 0).abs().max()  # −∞ rules a class out.
+    if not gap <= 1e-3 * ours.nan_to_num(neginf=0).abs().max():
         raise InputError(f"nothing was written: onnxruntime's logits are off by up to {gap:g}")
 
 

@@ -195,7 +195,9 @@ class Predictor:
         if self._columns and hasattr(images, "keys") and not sparse.issparse(images):
             return encode(self._columns, values_in(images, self._columns))
         if sparse.issparse(images) and images.shape[1:] == self.input_shape:
-            return images.tocsr().astype(np.float32)
+            rows = images.tocsr().astype(np.float32)
+            _require_finite(rows.data)
+            return rows
         if isinstance(images, Tensor):
             images = (images.float() if images.is_floating_point() else images).numpy(force=True)
         x: Array = images if sparse.issparse(images) else np.asarray(images)
@@ -213,9 +215,14 @@ class Predictor:
                 raise InputError(f"this data's raw pixels run to {most:g}, but these to {x.max()}")
         elif x.dtype.kind != "f":
             raise InputError(f"images must be uint8 (raw) or floats (normalised), not {x.dtype}")
-        elif not np.isfinite(x).all():
-            raise InputError("the inputs hold NaN or infinity")
+        else:
+            _require_finite(x)
         return np.ascontiguousarray(x)
+
+
+def _require_finite(values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise InputError("the inputs hold NaN or infinity")
 
 
 def _find_device(name: str) -> torch.device:

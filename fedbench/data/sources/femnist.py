@@ -2,6 +2,7 @@
 
 import json
 import string
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,9 @@ def read_leaf(files: list[Path]) -> Pool:
         raise InputError(f"{files[0]} holds no samples")
     owners, names = numbered(users, counting=True)
     split = np.array(is_test) if any(is_test) else None
-    return _pool(np.concatenate(xs), np.concatenate(ys), split, owners, names)
+    pool = _pool(np.concatenate(xs), np.concatenate(ys), split, owners, names)
+    named = any("femnist" in part.lower() for part in files[0].parts[-4:])
+    return _with_characters(pool) if named and xs[0].ndim == 4 else pool
 
 
 def processed_folder(folder: Path) -> Path | None:
@@ -93,7 +96,14 @@ def read_processed(folder: Path) -> Pool:
     (x, y, counts), (test_x, test_y, _) = parts
     owners = np.concatenate([np.repeat(np.arange(len(counts)), counts), np.full(len(test_y), -1)])
     images, names = _as_bytes(np.concatenate([x, test_x])), [str(k) for k in range(len(counts))]
-    return _pool(images, np.concatenate([y, test_y]), test_mask(len(y), len(test_y)), owners, names)
+    is_test = test_mask(len(y), len(test_y))
+    return _with_characters(_pool(images, np.concatenate([y, test_y]), is_test, owners, names))
+
+
+def _with_characters(pool: Pool) -> Pool:
+    """Give FEMNIST its 62 classes, since a few writers may lack some. Digits alone stay 10."""
+    letters = 10 < len(pool.class_names) <= len(_CHARACTERS)
+    return replace(pool, class_names=_CHARACTERS) if letters else pool
 
 
 def _as_bytes(x: NDArray[np.float32]) -> NDArray[Any]:
@@ -103,10 +113,7 @@ def _as_bytes(x: NDArray[np.float32]) -> NDArray[Any]:
 
 
 def _pool(x: NDArray[Any], y: NDArray[Any], is_test: Any, owners: Any, names: list[str]) -> Pool:
-    count = int(y.max()) + 1
-    classes = [str(c) for c in range(count)]
-    if x.ndim == 4 and 10 < count <= len(_CHARACTERS):
-        classes = _CHARACTERS
+    classes = [str(c) for c in range(int(y.max()) + 1)]
     normalisation = UNIT.for_channels(1) if x.dtype == np.uint8 else None
     more = {"is_test": is_test, "owners": owners, "owner_names": names}
     return Pool.of(x, y, classes, normalisation=normalisation, **more)

@@ -40,9 +40,9 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
     if num_test:
         more["is_test"] = test_mask(len(y) - num_test, num_test)
     if client := options.client_column:
-        more["owners"], more["owner_names"] = numbered(
-            [str(v) for v in data[client]], counting=True
-        )
+        if None in (owners := list(data[client])):
+            raise InputError(f"hf:{name}: some samples have no {client}")
+        more["owners"], more["owner_names"] = numbered([*map(str, owners)], counting=True)
     left_out = {column, client, *options.drop_columns}
     features = {key: kind for key, kind in data.features.items() if key not in left_out}
     if image := next((k for k, kind in features.items() if isinstance(kind, datasets.Image)), None):

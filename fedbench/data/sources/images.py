@@ -63,7 +63,9 @@ def common_shape(
     for file in files:
         try:
             with _opened(file, decode=False) as image:
-                turned = image.format == "JPEG" and image.getexif().get(_ORIENTATION, 1) > 4
+                # To look further, Pillow would decode a PNG. It turns a TIFF's size itself.
+                tagged = image.format == "JPEG" or "exif" in image.info
+                turned = tagged and image.getexif().get(_ORIENTATION, 1) > 4
                 sizes.add(image.size if turned else image.size[::-1])
                 grey &= Image.getmodebase(image.mode) == "L"
         except InputError as error:
@@ -119,9 +121,11 @@ def _opened(file: File, *, decode: bool = True) -> Iterator[Image.Image]:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has over {MOST_PIXELS // 10**6} million pixels")
-            if image.mode in ("I", "F"):
+            image.filename = ""  # Or Pillow maps the file, which scrambles a turned TIFF.
+            deep = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
+            if image.mode in ("I", "F") and not deep:
                 raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
-            if decode and image.mode.startswith("I;16"):  # Pillow would clip it to white.
+            if decode and deep:  # Pillow would clip it to white.
                 shallow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 shallow.getexif().update(image.getexif())
                 yield shallow

@@ -14,9 +14,10 @@ from fedbench.data.sources.cifar import CIFAR
 from fedbench.data.sources.digits import read_digits
 from fedbench.data.sources.download import fetch
 from fedbench.data.sources.hub import read_hub
+from fedbench.data.sources.libsvm import read_libsvm
 from fedbench.data.sources.mnist import idx_files, read_mnist
 from fedbench.data.sources.pool import Pool, SourceOptions, Warn
-from fedbench.data.sources.recognise import read_path
+from fedbench.data.sources.recognise import is_libsvm, read_path
 from fedbench.data.sources.svhn import FILES as SVHN_FILES
 from fedbench.errors import InputError, listing, suggestion
 from fedbench.files import expand
@@ -102,13 +103,16 @@ def open_known(name: str, request: Request, stack: ExitStack) -> Pool:
             raise InputError(f"{name} comes with fedbench, and takes no --source")
         return read_digits() if name == "digits" else _draw(name, request)
     path = request.path or _locate(name, request)
-    if name in CIFAR:
+    quartered = name in ("covtype", "rcv1", "susy") and not request.options.test_source
+    if quartered and path.is_file() and is_libsvm(path):
+        pool = read_libsvm(path, None)  # A test file beside it is no part of the protocol.
+    elif name in CIFAR:
         pool = CIFAR[name].read(path)
     elif name in ("mnist", "fmnist") and path.is_dir() and idx_files(path):
         pool = read_mnist(path, fashion=name == "fmnist")
     else:
         pool = read_path(path, request.options, stack, request.warn)
-    if name in ("covtype", "rcv1", "susy") and not request.options.test_source:
+    if quartered:
         pool = pool if pool.is_test is None else pool.take(np.flatnonzero(~pool.is_test))
         order = np.random.RandomState(request.seed).permutation(len(pool.y))
         pool = replace(pool, is_test=order >= math.floor(0.75 * len(order)))
