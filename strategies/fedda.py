@@ -89,6 +89,8 @@ class FedDA(AdaptingStrategy):
                 factors = [
                     self.factor(own, d, kappa) for d, kappa in zip(theirs, kappas, strict=True)
                 ]
+                if name not in self.trained_with_ties:  # Beyond 1, a variance could turn negative.
+                    factors = [min(factor, 1) for factor in factors]
                 shares = (p * betas * factors).tolist()
                 change[name] = float(p @ (1 - betas)) * own + sum(map(np.multiply, shares, theirs))
             self.state.scalars = {

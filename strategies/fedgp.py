@@ -3,7 +3,8 @@
     w_ℓ ← w_ℓ + Σ_i p_i [(1 − β_i) Δ_Tℓ + β_i κ_i max(0, cos(Δ_Tℓ, Δ_iℓ)) Δ_iℓ]
     κ_i = (η_T n_T / b_T) / (η_S n_i / b_S)
 
-As in the authors' code, κ_i stands in for the exact projection of their paper.
+As in the authors' code, κ_i stands in for the exact projection of their paper. For
+BatchNorm's statistics, κ_i max(0, cos) is at most 1.
 """
 
 import numpy as np

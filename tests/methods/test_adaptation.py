@@ -174,6 +174,16 @@ def test_feddas_step(case):
     check_aggregate(FedDA, case)
 
 
+def test_fedgp_keeps_variances_positive_however_fast_the_target_is(tmp_path):
+    options = {"local_learning_rate": 1e-4, "target_learning_rate": 0.1, "fixed_beta": 0.5}
+    strategy, sites = federation(
+        FedGP, cnn(), SHARDS, tmp_path, rounds=1, warmup_rounds=0, **options, **SIZES
+    )
+    next(rounds(strategy, sites))
+    variances = [a for name, a in strategy.state["model"].items() if name.endswith("running_var")]
+    assert min(map(np.min, variances)) > 0
+
+
 def test_beta_without_variance_or_without_a_sources_step():
     still, moving = StepSums(torch.zeros(1, 2)), StepSums(torch.zeros(1, 2))
     for u in ([1.0, 0], [3.0, 0]):
