@@ -220,8 +220,8 @@ def test_updating_during_backward_gives_the_bits_of_torch_sgd(momentum, decay):
 def test_a_shared_backbone_sees_each_sample_once_an_evaluation(run, monkeypatch, algorithm):
     seen = []
 
-    def counting_fold(backbone):
-        folded = fold(backbone)
+    def counting_fold(*arguments):
+        folded = fold(*arguments)
         folded.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
         return folded
 

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, pad
 from torchvision.transforms import functional as tv
 
-from fedbench import InputError, Predictor, Samples
+from fedbench import InputError, Model, Predictor, Samples
 from fedbench.config import ModelOptions
 from fedbench.models.architectures import NAMES, build_model
 from fedbench.models.fast.folding import fold
@@ -23,6 +24,7 @@ from fedbench.registry import builtin_methods
 from fedbench.strategies import FedAvg
 from fedbench.training import pipelines
 from fedbench.training.batches import Resident
+from fedbench.training.workspace import Extractor
 from tests.methods import niid
 from tests.methods.rounds import assert_close, cnn, images
 from tests.support import (
@@ -95,6 +97,24 @@ def with_softmax(input_shape, num_classes):
     return own_network(input_shape, num_classes).append(nn.Softmax(1))
 
 
+def staged(stages, input_shape=(1, 8, 8), num_classes=10):
+    first = nn.Sequential(nn.Conv2d(input_shape[0], 4, 3))
+    rest = nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 6, 6), nn.BatchNorm2d(6), nn.Flatten()
+    return Model(nn.Sequential(first, *rest), nn.Linear(6, num_classes), stages=stages)
+
+
+too_wide, misnamed = partial(staged, {"3": 7}), partial(staged, {"layer1": 4})
+
+
+def test_stages_may_end_before_a_batch_norm_and_come_in_any_order():
+    model, x = staged({"3": 6, "0": 4}), torch.randn(5, 1, 8, 8)
+    model(3 * x + 1)  # Move the running statistics.
+    base = model.base.eval()
+    expected = torch.cat([base[:4](x).mean((2, 3)), base[0](x).mean((2, 3)), base(x)], 1)
+    extract = Extractor(accelerate(model, (1, 8, 8)), fast=True, multilayer=True)
+    torch.testing.assert_close(extract(Samples(x, [0] * 5)), expected)
+
+
 def test_a_users_own_model_runs_and_is_imported_only_when_named(run):
     reference = "tests.test_models:own_network"
     path = run(model=reference, algorithm="FedRep").path
@@ -114,6 +134,8 @@ def test_a_users_own_model_runs_and_is_imported_only_when_named(run):
     [
         ("tests.test_models:with_softmax", "straight from an nn.Linear"),
         ("tests.test_models:none", "AttributeError"),
+        ("tests.test_models:too_wide", r"stage 3 must give 7 channels once, not \[6\]"),
+        ("tests.test_models:misnamed", "no submodule layer1"),
         ("builtins:dict", "--model builtins:dict"),
         ("torchvision.models:resnet18", "to have 3 channels"),
     ],

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedbench.errors import InputError
-from fedbench.models.model import Model
+from fedbench.models.model import Model, Multilayer
 from fedbench.references import resolve
 
 #: The factories that this process's user has named. A stored run may use these, and no others.
@@ -33,6 +33,7 @@ def from_factory(reference: str, shape: tuple[int, ...], num_classes: int) -> Mo
             model = built if isinstance(built, Model) else _split(built, x)
             if model.head.bias is None or not torch.allclose(model(x), logits):
                 raise ValueError("its logits must come straight from an nn.Linear with a bias")
+            Multilayer(model.base, model.stages)(x)  # Wrong stages fail now, not after training.
     except Exception as error:  # Somebody else's code can raise anything.
         raise InputError(f"--model {reference}: {type(error).__name__}: {error}") from error
     return model.train()

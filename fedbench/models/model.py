@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedbench.errors import InputError
+from fedbench.errors import InputError, listing
 
 
 class Model(nn.Module):
@@ -18,7 +19,7 @@ class Model(nn.Module):
         base: the backbone.
         head: the classifier, with a bias.
         stages: for FedGRC, the submodules of `base` whose pooled outputs join the features: their
-            names and numbers of channels, in the order in which they run.
+            names and numbers of channels.
     """
 
     def __init__(
@@ -28,6 +29,8 @@ class Model(nn.Module):
         self.base = base
         self.head = head
         self.stages = dict(stages or {})
+        if unknown := self.stages.keys() - dict(base.named_modules()):
+            raise InputError(f"stages: the backbone has no submodule {listing(sorted(unknown))}")
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits of a batch."""
@@ -47,22 +50,28 @@ def as_model(model: object) -> Model:
 class Multilayer(nn.Module):
     """A backbone whose features are preceded by the average-pooled outputs of its stages."""
 
-    def __init__(self, backbone: nn.Module, stages: Iterable[str]) -> None:
+    def __init__(self, backbone: nn.Module, stages: Mapping[str, int]) -> None:
         super().__init__()
-        self.backbone, self.stages = backbone, tuple(stages)
+        self.backbone, self.stages = backbone, stages
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the joined features of a batch."""
-        pooled = []
+        pooled: dict[str, list[Tensor]] = {name: [] for name in self.stages}
 
-        def pool(stage: nn.Module, inputs: object, output: Tensor) -> None:
-            pooled.append(output.unsqueeze(-1).flatten(2).mean(2))
+        def pool(name: str, stage: nn.Module, inputs: object, output: Tensor) -> None:
+            pooled[name].append(output.unsqueeze(-1).flatten(2).mean(2))
 
         with ExitStack() as hooks:
             for name in self.stages:
-                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(pool))
+                stage = self.backbone.get_submodule(name)
+                hooks.enter_context(stage.register_forward_hook(partial(pool, name)))
             features = self.backbone(x)
-        return torch.cat([*pooled, features], dim=1)
+        for name, channels in self.stages.items():
+            if (found := [output.shape[1] for output in pooled[name]]) != [channels]:
+                raise InputError(
+                    f"the stage {name} must give {channels} channels once, not {found}"
+                )
+        return torch.cat([*(output for (output,) in pooled.values()), features], dim=1)
 
 
 def trace(

@@ -40,7 +40,7 @@ class Extractor:
     def __init__(
         self, model: Model, *, fast: bool, multilayer: bool, batch_size: int = FEATURE_BATCH
     ) -> None:
-        backbone = fold(model.base) if fast else model.base.eval()
+        backbone = fold(model.base, model.stages) if fast else model.base.eval()
         self._backbone = Multilayer(backbone, model.stages) if multilayer else backbone
         self._weight, self._batch_size = model.head.weight, batch_size
         self._features: WeakKeyDictionary[Samples, Tensor] = WeakKeyDictionary()

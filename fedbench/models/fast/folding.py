@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Collection
 
 import torch
 from torch import fx, nn
@@ -11,10 +12,12 @@ from fedbench.models.fast.conv import LiveConv2d
 from fedbench.models.fast.norm import FusedNorm
 
 
-def fold(backbone: nn.Module) -> nn.Module:
-    """Return an evaluation-mode copy of `backbone` with the same outputs and fewer layers."""
+def fold(backbone: nn.Module, stages: Collection[str] = ()) -> nn.Module:
+    """Return an evaluation-mode copy with fewer layers. Its output stays, as do its stages'."""
     folded = copy.deepcopy(backbone).eval().requires_grad_(False)
     for conv_name, norm_name in _foldable(folded):
+        if any(_within(conv_name, s) and not _within(norm_name, s) for s in stages):
+            continue
         conv, norm = folded.get_submodule(conv_name), folded.get_submodule(norm_name)
         assert isinstance(conv, nn.Conv2d | LiveConv2d)
         assert isinstance(norm, nn.BatchNorm2d)
@@ -32,6 +35,10 @@ def fold(backbone: nn.Module) -> nn.Module:
             )
         folded.set_submodule(norm_name, nn.Identity())
     return folded
+
+
+def _within(layer: str, module: str) -> bool:
+    return f"{layer}.".startswith(f"{module}.")
 
 
 class _Tracer(fx.Tracer):
