@@ -163,7 +163,7 @@ class BTFLClient(FedAvgClient):
             purpose="head",
         )
         self.describe()
-        self.receive(download)
+        self.start(download)
         super().local_update(download)
         return Bundle(table={"table": to_array(self.table)})
 

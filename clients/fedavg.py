@@ -9,6 +9,7 @@ from fedbench.clients.base import Client
 from fedbench.errors import InputError
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
+from fedbench.models.model import Model
 from fedbench.randomness import derive_seed
 from fedbench.training.tensors import load_weights, weights_of
 
@@ -33,6 +34,11 @@ class FedAvgClient(Client):
     def starts_apart(self) -> bool:
         """Whether this round's training starts from a random model, not from the received one."""
         return not self.options.same_initial and self.step == 0
+
+    @property
+    def received(self) -> Model:
+        """Before training, the global model: for a teacher to be copied from."""
+        return self.initial_model if self.starts_apart else self.model
 
     def start(self, download: Bundle) -> None:
         """Receive the model to train; in round 0, perhaps take a random one instead."""

@@ -70,7 +70,7 @@ class FedDrPlusClient(BackboneClient):
 
     def local_update(self, download: Bundle) -> None:
         """Train, with the received backbone as the teacher."""
-        teacher = self.frozen(self.model.base)
+        teacher = self.frozen(self.received.base)
         with updating_twice(self.model):
             self.train(
                 lambda x, y, index: self.distil(x, y, teacher(x, index)),

@@ -61,8 +61,9 @@ class FedVLSClient(FedAvgClient):
     def local_update(self, download: Bundle) -> None:
         """Build the teacher, unless L_vac is 0 anyway."""
         self.vacant = torch.tensor(np.flatnonzero(self.class_counts == 0)).to(self.device)
-        distils = self.options.lamda > 0 and len(self.vacant) > 1
-        self.teacher = copy.deepcopy(self.model).train().requires_grad_(False) if distils else None
+        self.teacher = None
+        if self.options.lamda > 0 and len(self.vacant) > 1:
+            self.teacher = copy.deepcopy(self.received).train().requires_grad_(False)
         super().local_update(download)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:

@@ -82,8 +82,7 @@ class MOONClient(SteppingClient):
         """Train against the frozen models, and let the result replace the oldest."""
         options, contrasts = self.options, self.options.loss != "l2norm"
         negatives = [*self.earlier][: max(1, int(self.trained))] if contrasts else []
-        received = self.initial_model if self.starts_apart else self.model
-        teachers = [self.frozen(base) for base in (received.base, *negatives)]
+        teachers = [self.frozen(base) for base in (self.received.base, *negatives)]
 
         def loss(x: Tensor, y: Tensor, index: Tensor) -> Tensor:
             z, others = self.model.base(x), [teacher(x, index) for teacher in teachers]

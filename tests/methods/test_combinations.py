@@ -7,7 +7,7 @@ from torch import nn
 
 from fedbench import InputError, Model
 from fedbench.job import Job
-from fedbench.strategies import MOON, SCAFFOLD, FedDWA, FedNova
+from fedbench.strategies import BTFL, MOON, SCAFFOLD, FedDrPlus, FedDWA, FedNova, FedVLS
 from tests.methods import niid
 from tests.methods.rounds import assert_close, cnn, images
 
@@ -42,6 +42,31 @@ def test_moon_contrasts_with_the_global_model_wherever_a_client_starts(tmp_path)
     """In the first round z_g = z_q, so the term has no gradient."""
     ends = (first_upload(MOON, cnn(), tmp_path / f"{m}", same_initial=False, mu=m) for m in (0, 5))
     assert_close(*(upload["model"] for upload in ends))
+
+
+def test_btfl_trains_the_shared_model_from_where_a_client_starts(tmp_path):
+    apart = first_upload(BTFL, cnn(), tmp_path / "a", same_initial=False)
+    assert_close(apart["model"], first_upload(BTFL, another(), tmp_path / "b")["model"])
+
+
+@pytest.mark.parametrize("method", [FedDrPlus, FedVLS])
+def test_the_teacher_is_the_global_model_wherever_a_client_starts(method, tmp_path):
+    """With its own start as the teacher, a client would not depend on the global model at all."""
+    uploads = []
+    for scale in (1, 2):
+        model = cnn()
+        next(model.base.parameters()).data[0] *= (-1) ** scale
+        strategy, sites = niid.federation(
+            method,
+            model,
+            [images([0, 1] * 6)],
+            tmp_path / f"{scale}",
+            Apart,
+            batch_size=4,
+            same_initial=False,
+        )
+        uploads.append(next(iter(niid.one_round(strategy, sites)[0].upload["model"].values())))
+    assert not np.array_equal(*uploads)
 
 
 @pytest.mark.parametrize(
