@@ -95,6 +95,8 @@ class Strategy(FlowerStrategy):
     needs_target: ClassVar[bool] = False
     #: The phase after which a round's model is complete, and a checkpoint can be taken.
     closing_phase: ClassVar[str] = TRAIN
+    #: Whether clients build another predictor after the last round, with no exchange for it.
+    personalises_at_the_end: ClassVar[bool] = False
     #: What must be said wherever the method's name stands beside a result.
     caveat: ClassVar[str] = ""
     options: StrategyOptions

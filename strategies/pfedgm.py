@@ -21,6 +21,7 @@ class pFedGM(FedAvg):  # noqa: N801
     client = pFedGMClient
     citation = "Personalized Federated Learning via Gaussian Generative Modeling, arXiv 2026"
     scores_initial_model = True
+    personalises_at_the_end = True
 
     def initial_state(self, model: Model) -> Bundle:
         """Replace the linear head by small random means, zero biases and unit precisions."""

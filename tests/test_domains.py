@@ -189,6 +189,8 @@ def test_what_a_method_needs_is_checked_before_it_starts(prepare, run, options):
         run(**shifted, global_test="pooled")
     with pytest.raises(InputError, match="FedNCM builds its predictor only after"):
         run(**shifted, algorithm="FedNCM", train_backbone=True, select="validation")
+    with pytest.raises(InputError, match="pFedGM builds its predictor only after the last"):
+        run(**shifted, algorithm="pFedGM", select="validation")
     with pytest.raises(InputError, match="which has 1 of size 64: lower --target_batch_size"):
         run(**shifted, algorithm="FedGP", target_batch_size=64)
     assert not options["output_root"].exists()

@@ -54,7 +54,10 @@ def check_method(job: Job, method: Strategy, model: Model) -> None:
     if job.run.dissimilarity and not whole:
         raise InputError(f"--dissimilarity needs a global model, and {name} has none")
     phases = [exchange.phase for exchange in method.exchanges]
-    if job.run.select == "validation" and TRAIN in phases and phases[-1] != method.closing_phase:
+    late = method.personalises_at_the_end or (
+        TRAIN in phases and phases[-1] != method.closing_phase
+    )
+    if job.run.select == "validation" and late:
         raise InputError(
             f"--select validation has no rounds to choose from: {name} builds its predictor only "
             "after the last one"
