@@ -71,7 +71,9 @@ class FedDAClientOptions(AdaptingOptions):
 
     fixed_beta: float | None = option(None, "β for every source, in place of its own", ge=0, le=1)
     optimizer: Literal["sgd", "adam", "amsgrad"] = default("optimizer", "adam")
-    local_learning_rate: float = option(0.001, "its rate", "-lr", gt=0, search=(1e-4, 0.01))
+    local_learning_rate: float = default(
+        "local_learning_rate", 0.001, ge=None, gt=0, search=(1e-4, 0.01)
+    )
     target_learning_rate: float | None = default(
         "target_learning_rate", 0.0001, search=(1e-5, 0.01)
     )

@@ -93,7 +93,10 @@ class FedTHEOptions(ClientOptions):
         0.1, "β: the weight of a feature against the history", ge=0, le=1, search=(0, 0.5)
     )
     the_personal_lr: float = option(
-        0.01, "the private head's rate; Adam's is 10 times it", gt=0, search=(0.001, 0.1)
+        0.01,
+        "the private head's rate; test-time mixing takes 10 times it",
+        gt=0,
+        search=(0.001, 0.1),
     )
     the_personal_epochs: int = option(1, "passes that train the private head, in a round", ge=1)
 

@@ -150,7 +150,7 @@ class ModelOptions(Options):
     )
     dropout_p: float = option(0.0, "the dropout of mlp", ge=0, lt=1)
     use_projection_head: bool = option(False, "add MOON's two layers before the classifier")
-    out_dim: int = option(256, "their width", ge=1, le=2**16)
+    out_dim: int = option(256, "the width of the second", ge=1, le=2**16)
 
 
 class RunOptions(ModelOptions):

@@ -17,7 +17,7 @@ class HeadOptions(StrategyOptions):
     """Where a head's backbone comes from."""
 
     train_backbone: bool = option(False, "train the backbone with FedAvg first")
-    head_seed: int = option(1, "fixes the draws of a head that makes any", ge=0, lt=2**32)
+    head_seed: int = option(1, "fixes CCVR's draws; the other heads ignore it", ge=0, lt=2**32)
 
     def check_backbone(self, algorithm: str) -> None:
         """Raise an `InputError` if these options rule out a backbone trained by `algorithm`."""
