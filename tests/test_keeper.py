@@ -46,3 +46,21 @@ def test_a_running_command_is_followed_without_listing_the_machines_processes(
         kept.ask_command_to_end(60)
         assert kept.command_has_ended()
     assert not home.exists()
+
+
+def test_a_command_that_ends_at_once_stays_to_be_seen(tmp_path):
+    script = f"""
+import os, subprocess
+from fedbench.runtime import keeper
+
+class Late(subprocess.Popen):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+
+subprocess.Popen = Late
+keeper._watch = lambda *_: print([child.status() for child in keeper.psutil.Process().children()])
+keeper._keep({str(tmp_path)!r}, ["true"])
+"""
+    with python(script) as process:
+        assert process.stdout.read() == b"['zombie']\n"

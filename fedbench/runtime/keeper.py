@@ -84,7 +84,8 @@ def _keep(folder: str, command: list[str]) -> None:
     found: set[psutil.Process] = set()
     try:
         if command:
-            subprocess.Popen(command, stdin=subprocess.DEVNULL)
+            # A dropped `Popen` reaps a command that ends at once, and the run would never see it.
+            _held = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         _watch(folder, found)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
