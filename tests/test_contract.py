@@ -16,8 +16,8 @@ from tests.support import assert_predicts_its_counts, assert_same_run, command, 
 
 #: Only ResNet18 has dead taps, and kernels that are updated during the backward pass.
 RESNET = "FedROD/ResNet18"
-#: One of each kind (shared model, private state, one-shot head) gets real processes in `make test`.
-QUICK = ("FedAvg", "FedROD", "GHLDA")
+#: A shared model with private state, and a one-shot head, get real processes in `make test`.
+QUICK = ("FedROD", "GHLDA")
 every_method = pytest.mark.parametrize("method", builtin_methods())
 every_case = pytest.mark.parametrize("method", [*builtin_methods(), RESNET])
 with_processes = pytest.mark.parametrize(
