@@ -23,14 +23,15 @@ from tests.support import FEWER, ROOT, flags
 
 HERE = {"runtime": "inline", "device": "cpu"}
 INLINE, ONE_ROUND = "--runtime inline", "--rounds 1 --local_epochs 1"
+SMALL = f"--model strided-cnn {shlex.join(flags(FEWER))}"
 #: What is appended to a command that starts in this way. The first match counts.
 SHORTER = {
     "sweep published --shard": "--dry_run",
+    "sweep published --settings c10d03 --seeds 1 --rounds 50": f"{INLINE} {ONE_ROUND} {SMALL}",
     "sweep leaderboard": f"{INLINE} {ONE_ROUND} --seeds 1 --methods FedAvg,FedNCM",
     "sweep benchmarks/fedyoyo": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
-    "tune published": f"{INLINE} {ONE_ROUND} --trials 1 --model strided-cnn "
-    + shlex.join(flags(FEWER)),
+    "tune published": f"{INLINE} {ONE_ROUND} --trials 1 {SMALL}",
     "tune": f"{INLINE} {ONE_ROUND} --trials 2",
     "sweep": f"{INLINE} {ONE_ROUND}",
     "run": f"{INLINE} {ONE_ROUND}",
