@@ -95,7 +95,8 @@ def test_check_refuses(arguments, cause, here, capsys):
 
 @pytest.mark.slow
 def test_the_examples_own_commands_which_use_all_three_runtimes(here):
-    commands = [line for line in EXAMPLE.read_text().splitlines() if line.startswith("fedbench ")]
+    manual = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8").splitlines()
+    commands = [line for line in manual if line.startswith("fedbench ") and "my_method" in line]
     assert len(commands) == 2
     for line, more in zip(commands, [["--rounds", "2"], []], strict=True):
         command = [sys.executable, "-P", "-m", *line.split(), *more]
