@@ -18,6 +18,7 @@ from torchvision.models import resnet18
 
 import fedbench
 from fedbench.cli.main import main
+from tests.manual import blocks, commands
 from tests.preparing import draw_folders, write_cifar, write_idx
 from tests.support import FEWER, ROOT, flags
 
@@ -39,15 +40,6 @@ SHORTER = {
     "niid": f"{INLINE} --comm_round 1",
     "adapt": f"{INLINE} --global_epoch 1 --model strided-cnn --target_share 0.5",
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
-    return [line for line in lines if line.startswith("fedbench ") and "FLAGS" not in line]
 
 
 def type_in(line):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from fedbench.cli.main import main
+from tests.manual import commands
 from tests.support import ROOT, assert_same_run, flags, read_json
 
 EXAMPLE = ROOT / "examples" / "my_method.py"
@@ -95,10 +96,9 @@ def test_check_refuses(arguments, cause, here, capsys):
 
 @pytest.mark.slow
 def test_the_examples_own_commands_which_use_all_three_runtimes(here):
-    manual = (ROOT / "docs" / "own-code.md").read_text(encoding="utf-8").splitlines()
-    commands = [line for line in manual if line.startswith("fedbench ") and "my_method" in line]
-    assert len(commands) == 2
-    for line, more in zip(commands, [["--rounds", "2"], []], strict=True):
+    lines = commands(ROOT / "docs" / "own-code.md")
+    assert len(lines) == 2
+    for line, more in zip(lines, [["--rounds", "2"], []], strict=True):
         command = [sys.executable, "-P", "-m", *line.split(), *more]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -1,6 +1,5 @@
 """The 140 published commands, and the presets that stand for them."""
 
-import re
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from fedbench.data.settings import find_setting
 from fedbench.flags import parse_flags
 from fedbench.job import Job
 from fedbench.storage.run_folder import RunFolder
+from tests.manual import blocks
 from tests.support import ROOT, read_json
 
 LINES = (ROOT / "tests" / "golden" / "benchmark-commands.txt").read_text().splitlines()[1:]
@@ -66,8 +66,7 @@ def test_a_run_takes_a_preset_and_flags_override_it(run):
 
 
 def test_a_file_is_a_preset_and_may_extend_another(tmp_path):
-    manual = (ROOT / "docs" / "studies.md").read_text(encoding="utf-8")
-    (tmp_path / "base.toml").write_text(re.findall(r"```toml\n(.*?)```", manual, re.S)[-1])
+    (tmp_path / "base.toml").write_text(blocks(ROOT / "docs" / "studies.md", "toml")[-1])
     mine = 'extends = "base.toml"\n[methods.fedprox]\nBatch-Size = 7'
     (tmp_path / "mine.toml").write_text(mine, encoding="utf-16")
 

@@ -19,11 +19,12 @@ from fedbench.runtime.console import Console
 from fedbench.study.file import Study, shipped
 from fedbench.study.flags import read_command
 from fedbench.study.plan import plan, shard
+from tests.manual import blocks
 from tests.preparing import draw_folders, write_cifar
 from tests.support import ROOT
 from tests.test_presets import LINES, NOT_PRESET, job_of
 
-MANUAL = (ROOT / "docs" / "studies.md").read_text(encoding="utf-8")
+MANUAL = ROOT / "docs" / "studies.md"
 PLACES = {"dataset", "goal", "output_root", "data_root"}
 
 
@@ -57,7 +58,7 @@ def cifar(tmp_path_factory):
 
 
 def test_a_dry_run_of_each_has_the_manuals_number_of_runs_and_writes_nothing(tmp_path, capsys):
-    counts = dict(re.findall(r"^\| \[`([\w-]+)`\]\S+ \| (\d+) \|", MANUAL, re.M))
+    counts = dict(re.findall(r"^\| \[`([\w-]+)`\]\S+ \| (\d+) \|", MANUAL.read_text("utf-8"), re.M))
     assert counts.keys() == shipped().keys()
     for name, count in counts.items():
         assert main(["sweep", name, "--dry_run", "--seeds", "1"]) == 0
@@ -180,7 +181,7 @@ def test_feddafs_domains_are_those_of_fedbench_adapt(name, tmp_path):
 
 
 def test_the_manuals_example(tmp_path):
-    runs = written(tmp_path, re.search(r"```toml\n(.*?)```", MANUAL, re.S)[1])
+    runs = written(tmp_path, blocks(MANUAL, "toml")[0])
     assert len(runs) == 3 * (4 + 2 * 5)
     on_digits = [name.rpartition("/")[2] for name in runs if name.startswith("digits/seed2/")]
     assert on_digits == ["FedAvg_s", "FedProx_s_mu1", "FedAvg_CCVR_s", "FedGRC_s_no-prior"]
