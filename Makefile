@@ -31,6 +31,6 @@ docs: install
 	$(BIN)/python docs/make_options.py
 
 # `make bench CIFAR10=PATH` takes a copy of CIFAR-10; without it, the archive is downloaded.
-# PARTS names some of: steps whole_run methods scale.
+# PARTS names some of: steps whole_run methods scale gpu.
 bench: install
 	$(BIN)/python -m benchmarks $(PARTS) $(if $(CIFAR10),--source "$(CIFAR10)")

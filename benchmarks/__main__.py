@@ -11,10 +11,11 @@ import torch
 from benchmarks.common import Bench
 from fedbench.errors import InputError
 from fedbench.runtime.experiment import environment
+from fedbench.runtime.process import gpu_queues
 from fedbench.runtime.resources import resolve_device, usable_cores
 
 #: Memory comes first: the other parts leave gigabytes of free heap, which would count as in use.
-PARTS = ("scale", "steps", "whole_run", "methods")
+PARTS = ("scale", "steps", "whole_run", "methods", "gpu")
 
 
 def main() -> None:
@@ -40,6 +41,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     try:
-        main()
+        with gpu_queues():
+            main()
     except InputError as error:
         sys.exit(f"error: {error}")

@@ -28,20 +28,21 @@ class Clocks:
     rounds: list[float] = field(default_factory=list)
     evaluation: float = 0
     #: Processor time in clients' training loops and scoring, divided by the number of workers.
+    #: It means nothing on a GPU.
     compute: float = 0
     local_accuracy: float = 0
 
 
 class _Actor(ray_transport._Actor):
-    def __init__(self, experiment: Experiment, device: str) -> None:
-        super().__init__(experiment, device)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._seconds = 0.0
         for name in ("descend", "score"):
             setattr(base, name, self._clocked(getattr(base, name)))
 
     def _clocked(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        def clocked(*arguments: Any) -> Any:
-            started, result = time.thread_time(), work(*arguments)
+        def clocked(*arguments: Any, **keywords: Any) -> Any:
+            started, result = time.thread_time(), work(*arguments, **keywords)
             self._seconds += time.thread_time() - started
             return result
 

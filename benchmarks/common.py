@@ -17,10 +17,6 @@ from fedbench.data.samples import Samples
 from fedbench.data.settings import settings
 from fedbench.data.sources.cifar import CIFAR
 from fedbench.errors import InputError
-from fedbench.messages import TRAIN
-from fedbench.runtime.console import Console
-from fedbench.runtime.experiment import Experiment
-from fedbench.runtime.transport import InlineTransport
 
 IMAGES_PER_CLASS = 600
 
@@ -83,41 +79,6 @@ class Bench:
             partition=name, class_names=known.class_names, normalisation=known.normalisation
         )
         return write_federation(self.folder / name, description, shards, shared).path
-
-
-class Stepped:
-    """A run in this process, one exchange at a time, that writes only clients' states."""
-
-    def __init__(self, device: str, **options: Any) -> None:
-        experiment = Experiment.load([*options.items()], Console(quiet=True))
-        self.strategy = experiment.strategy(experiment.model(with_backbone=True))
-        self._done = 0
-        self._manager = InlineTransport(experiment, device).manager
-        self._parameters = self.strategy.initialize_parameters(self._manager)
-
-    def train(self) -> None:
-        """Make the exchanges up to and including the next training round."""
-        while self._exchange() != TRAIN:
-            pass
-
-    def finish(self) -> None:
-        """Make those that are left."""
-        while self._done < self.strategy.num_rounds:
-            self._exchange()
-
-    def _exchange(self) -> str:
-        self._done += 1
-        calls = self.strategy.configure_fit(self._done, self._parameters, self._manager)
-        if results := [(node, node.fit(ins, None, None)) for node, ins in calls]:
-            self.strategy.aggregate_fit(self._done, results, [])
-        return self.strategy.strategy.exchange(self._done).phase
-
-    def evaluate(self) -> None:
-        """Make the final evaluation."""
-        last = self.strategy.num_rounds
-        calls = self.strategy.configure_evaluate(last, self._parameters, self._manager)
-        results = [(node, node.evaluate(ins, None, None)) for node, ins in calls]
-        self.strategy.aggregate_evaluate(last, results, [])
 
 
 def seconds(work: Callable[..., object], *arguments: Any) -> float:

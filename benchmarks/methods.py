@@ -7,7 +7,8 @@ final exchanges and its evaluation, on 600 global and 85 local test images.
 
 from itertools import count
 
-from benchmarks.common import Bench, Stepped, in_turns, seconds, show, show_ratio
+from benchmarks.common import Bench, in_turns, seconds, show, show_ratio
+from fedbench.bench.stepped import Stepped
 from fedbench.runtime.process import repeatable
 
 METHODS = (
@@ -31,3 +32,5 @@ def measure(bench: Bench) -> None:
             show_ratio(method, *in_turns(TURNS, plain.train, fast.train), bench.on_cpu(TARGET))
             rest, evaluation = seconds(fast.finish), seconds(fast.evaluate)
             show("", f"        then {rest:.2f} s, and {evaluation:.2f} s to evaluate")
+            plain.close()
+            fast.close()

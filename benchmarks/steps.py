@@ -60,7 +60,7 @@ def _time(
         loss.item()  # A GPU has finished only now.
 
     def ours() -> None:
-        torch.use_deterministic_algorithms(x.is_cuda, warn_only=True)
+        torch.use_deterministic_algorithms(x.is_cuda)
         descend(lambda x, y: cross_entropy(fast(x), y), optimizer, Rows(x, y), [batches])
 
     products = [lambda: (square @ square)[0, 0].item()]

@@ -33,15 +33,15 @@ BASELINES = {
 
 def measure(bench: Bench) -> None:
     """Print each run, then the ratios of the means."""
-    tenth, target = bench.tenth.path, 6 if bench.device == "cpu" else 8
-    ours, theirs = [_fedbench(bench, tenth)], dict[str, list[dict[str, float]]]()
+    tenth, target = bench.tenth.path, bench.on_cpu(6)
+    ours, theirs = [time_fedbench(bench, tenth)], dict[str, list[dict[str, float]]]()
     for name, (program, package) in [*BASELINES.items()] * bench.repeats:
         if find_spec(package) is None:
             show(f"  {name}", "not installed")
             continue
-        theirs.setdefault(name, []).append(result := _baseline(bench, program, tenth))
+        theirs.setdefault(name, []).append(result := time_baseline(bench, program, tenth))
         show(f"  {name}", f"{result['seconds']:5.1f} s, Local {result['local_test_acc']:.1%}")
-        ours.append(_fedbench(bench, tenth))
+        ours.append(time_fedbench(bench, tenth))
     whole = mean(run.seconds for run in ours)
     others = {name: mean(run["seconds"] for run in runs) for name, runs in theirs.items()}
     show_ratio(f"against {REFERENCE}", others.pop(REFERENCE), whole, target)
@@ -54,23 +54,23 @@ def measure(bench: Bench) -> None:
         mean(evaluations[1]),
         bench.on_cpu(10),
     )
-    full = _fedbench(bench, bench.tenfold)
     if bench.device == "cpu":
-        share = 1 - mean(run.compute for run in ours) / whole
+        share, full = (
+            1 - mean(run.compute for run in ours) / whole,
+            time_fedbench(bench, bench.tenfold),
+        )
         show("all but clients' own compute", f"{share:6.1%}", "under 10%", met=share < 0.1)
         show("  at full size", f"{1 - full.compute / full.seconds:6.1%}")
-    else:  # On a CPU, this baseline would take most of an hour.
-        reference = _baseline(bench, BASELINES[REFERENCE][0], bench.tenfold)
-        show_ratio("against that loop at full size", reference["seconds"], full.seconds, target)
 
 
-def _fedbench(bench: Bench, dataset: Path) -> Clocks:
+def time_fedbench(bench: Bench, dataset: Path) -> Clocks:
+    """Run FedAvg on Ray, and print its time."""
     run = clocked_run(dataset=dataset, output_root=bench.folder, rounds=ROUNDS, device=bench.device)
     show("  fedbench", f"{run.seconds:5.1f} s, Local {run.local_accuracy:.1%}")
     return run
 
 
-def _baseline(bench: Bench, program: str, dataset: Path) -> dict[str, float]:
+def time_baseline(bench: Bench, program: str, dataset: Path) -> dict[str, float]:
     """Run it in a fresh process, with the switches that keep Ray and Flower on this machine."""
     home, result = make_scratch_home(), bench.folder / f"{program}.json"
     variables = {"HOME": str(home), "RAY_TMPDIR": str(home), "GLOO_SOCKET_IFNAME": "lo"}

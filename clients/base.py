@@ -26,15 +26,20 @@ from fedbench.state import PrivateState, Stateful, StateStore
 from fedbench.storage.bundles import FolderStore
 from fedbench.storage.deployment import describe_predictor
 from fedbench.training.batches import Resident, cut
-from fedbench.training.loop import Loss, descend
+from fedbench.training.loop import descend
 from fedbench.training.optimizers import SGD, Adam, Optimizer
 from fedbench.training.pipelines import PIPELINES
+from fedbench.training.replay.marks import model_obstacle, unmarked
+from fedbench.training.steps import Batch, Hooks, Loss
 from fedbench.training.tensors import load_weights, to_tensor
 from fedbench.training.workspace import Workspace
 
 __all__ = ["Client", "ClientOptions", "private"]
 
 T = TypeVar("T", bound=Stateful)
+
+#: Recording a step costs about two eager ones, so fewer steps than this are not replayed.
+_FEWEST_TO_REPLAY = 4
 
 
 class Client(NumPyClient):
@@ -171,19 +176,44 @@ class Client(NumPyClient):
         epochs: int,
         *,
         indexed: bool = False,
-        after_step: Callable[[], None] = lambda: None,
+        after_step: Callable[[], None] | None = None,
+        transform: Callable[..., Batch] | None = None,
+        observe: Callable[[], None] | None = None,
         purpose: str = "shuffle",
     ) -> None:
         """Minimise `loss(x, y)` over `epochs` passes, with the model in training mode.
 
-        If `indexed`, the loss also gets the samples' positions.
+        On a GPU the steps are replayed if `loss` and `after_step` are marked `@replayable`.
+
+        Args:
+            loss: returns the loss of a batch.
+            optimizer: takes the steps.
+            epochs: the number of passes over the training samples.
+            indexed: whether the loss also gets the samples' positions.
+            after_step: runs after each update, as part of the step.
+            transform: turns each batch (x, y) into the one that the loss gets. It runs in Python
+                even where steps are replayed, so it may draw on the CPU.
+            observe: runs after each step, always in Python. It may count and append, but must
+                not change what the next step does.
+            purpose: names the generator that shuffles the samples.
         """
         self.model.train()
         train, augment = self.data.train, PIPELINES.get(self.options.augment)
         positions = [torch.arange(len(train))] * indexed
         rows = Resident(train, self.device, self.dtype, *positions, augment=augment)
         passes = (self.batches(purpose) for _ in range(epochs))
-        self.steps_taken += descend(loss, optimizer, rows, passes, after_step)
+        hooks, lane = Hooks(transform, after_step, observe), self._workspace.lane
+        replay = self._may_replay(epochs, loss, after_step, optimizer.adjust)
+        self.steps_taken += descend(loss, optimizer, rows, passes, hooks, lane=lane, replay=replay)
+
+    def _may_replay(self, epochs: int, *parts_of_a_step: object) -> bool:
+        lane = self._workspace.lane
+        full_batches = epochs * (len(self.data.train) // self.options.batch_size)
+        if lane is None or not lane.replays or full_batches < _FEWEST_TO_REPLAY:
+            return False
+        obstacle = unmarked(*parts_of_a_step) or model_obstacle(self.model)
+        lane.obstacle = obstacle or lane.obstacle
+        return obstacle is None
 
     def frozen(self, backbone: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
         """Freeze `backbone` as it is now. The result maps (x, positions) to features."""

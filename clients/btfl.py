@@ -27,6 +27,7 @@ from fedbench.heads import Head, Heads
 from fedbench.messages import Bundle
 from fedbench.training.batches import cut, on_device
 from fedbench.training.optimizers import SGD
+from fedbench.training.replay.marks import replayable
 from fedbench.training.tensors import to_array, to_tensor
 
 __all__ = ["BTFLClient"]
@@ -157,7 +158,7 @@ class BTFLClient(FedAvgClient):
         """The personal side uses batch statistics, and leaves the running ones as they came."""
         o, head, frozen = self.options, self.personal, torch.no_grad()(self.model.base.__call__)
         self.train(
-            lambda x, y: cross_entropy(head(frozen(x)), y),
+            replayable(lambda x, y: cross_entropy(head(frozen(x)), y)),
             SGD(head.parameters(), o.btfl_personal_lr, o.momentum, o.weight_decay),
             o.btfl_personal_epochs,
             purpose="head",
@@ -177,6 +178,7 @@ class BTFLClient(FedAvgClient):
             entropies = [entropy(head(z)).mean() for head in (self.personal, self.model.head)]
             self.mean_entropies.copy_(torch.stack(entropies))
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the cross-entropy plus the batch's L1 penalty; 32 is the authors' constant."""
         z = self.model.base(x)

@@ -11,6 +11,7 @@ from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
 from fedbench.models.model import Model
 from fedbench.randomness import derive_seed
+from fedbench.training.replay.marks import replayable
 from fedbench.training.tensors import load_weights, weights_of
 
 __all__ = ["FedAvgClient"]
@@ -63,6 +64,7 @@ class FedAvgClient(Client):
         """Return what the optimizer updates."""
         return self.shared.parameters()
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the mean cross-entropy of a batch."""
         return cross_entropy(self.model(x), y)

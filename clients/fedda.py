@@ -123,9 +123,7 @@ class FedDAClient(AdaptingClient):
         if steps and options.fixed_beta is None:
             sums = StepSums(torch.stack([self.flat([*map(to_tensor, s.values())]) for s in steps]))
             scale = optimizer.rate / float(download.scalars["source_rate"])
-            self.train(
-                self.loss, optimizer, options.local_epochs, after_step=self.watch(sums, scale)
-            )
+            self.train(self.loss, optimizer, options.local_epochs, observe=self.watch(sums, scale))
             upload["trust"] = {"beta": sums.betas(projected=self.projects).numpy()}
         else:
             self.train(self.loss, optimizer, options.local_epochs)
@@ -144,7 +142,7 @@ class FedDAClient(AdaptingClient):
         self.options.check_target(batches := len(self.batches("count")))
         before, taken, pending = self.flat(state), 0, dict[int, Tensor]()
 
-        def after_step() -> None:
+        def observe() -> None:
             nonlocal before, taken
             (epoch, j), now = divmod(taken, batches), self.flat(state)
             pending[j] = pending.get(j, 0) + (now - before) * (scale / epochs)
@@ -152,7 +150,7 @@ class FedDAClient(AdaptingClient):
                 sums.add(pending.pop(j))
             before, taken = now, taken + 1
 
-        return after_step
+        return observe
 
 
 class FedGPClient(FedDAClient):

@@ -22,6 +22,7 @@ from fedbench.config import option
 from fedbench.heads import Head, Heads
 from fedbench.messages import Bundle
 from fedbench.models.model import batch_norms
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedDrPlusClient"]
 
@@ -73,7 +74,7 @@ class FedDrPlusClient(BackboneClient):
         teacher = self.frozen(self.received.base)
         with updating_twice(self.model):
             self.train(
-                lambda x, y, index: self.distil(x, y, teacher(x, index)),
+                replayable(lambda x, y, index: self.distil(x, y, teacher(x, index))),
                 self.optimizer("model", self.model.base.parameters()),
                 self.options.local_epochs,
                 indexed=True,

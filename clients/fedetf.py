@@ -20,6 +20,7 @@ from fedbench.config import option
 from fedbench.heads import Head, Heads
 from fedbench.messages import Bundle
 from fedbench.training.optimizers import SGD
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedETFClient"]
 
@@ -67,11 +68,13 @@ class FedETFClient(BackboneClient):
         """Leave the frame out."""
         return [p for p in self.shared.parameters() if p is not self.head["frame"]]
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the balanced softmax loss."""
         z = ProjectedFrame(**self.head)(self.model.base(x))
         return cross_entropy(z + self.counts.clamp_min(1).log(), y)
 
+    @replayable
     def head_loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the plain cross-entropy over a frozen backbone."""
         with torch.no_grad():

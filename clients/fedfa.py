@@ -28,6 +28,7 @@ from fedbench.config import option
 from fedbench.errors import InputError
 from fedbench.messages import Bundle
 from fedbench.training.optimizers import Adam
+from fedbench.training.replay.marks import replayable
 from fedbench.training.statistics import class_means
 from fedbench.training.tensors import to_array
 
@@ -104,21 +105,22 @@ class FedFAClient(FedAvgClient):
             self.options.fedfa_anchor_momentum,
         )
         for _ in range(self.options.local_epochs):
-            self.sums, self.steps = torch.zeros_like(self.anchors), 0
+            self.sums, before = torch.zeros_like(self.anchors), self.steps_taken
             self.train(self.loss, optimizer, 1, after_step=self.calibrate)
-            if self.steps:
-                moved = keep * estimate + (1 - keep) * self.sums / self.steps
+            if steps := self.steps_taken - before:
+                moved = keep * estimate + (1 - keep) * self.sums / steps
                 estimate = torch.where(self.counts[:, None] > 0, moved, estimate)
         return Bundle(anchors={"anchors": to_array(estimate)})
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the loss of the SGD step, and note the batch's mean features."""
         f = self.model.base(x)
         self.sums += class_means(f.detach(), y, self.num_classes)[1]
-        self.steps += 1
         pull = anchor_loss(f, y, self.anchors)
         return cross_entropy(self.model.head(f), y) + self.options.fedfa_mu * pull
 
+    @replayable
     def calibrate(self) -> None:
         """Take the Adam step."""
         classes = torch.arange(self.num_classes, device=self.device)

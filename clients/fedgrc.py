@@ -12,7 +12,6 @@ With r = ‖h‖ + ε and z = h / r, a sample is compared with every p_c and wit
 """
 
 import math
-from collections import deque
 
 import torch
 from torch import Tensor
@@ -21,6 +20,8 @@ from torch.nn.functional import cross_entropy, pad
 from fedbench.clients.sasp import SASPClient, SASPOptions
 from fedbench.config import Options, option
 from fedbench.messages import Bundle
+from fedbench.training.feature_log import FeatureLog
+from fedbench.training.replay.marks import replayable
 from fedbench.training.statistics import class_sums
 from fedbench.training.tensors import to_array
 
@@ -62,21 +63,21 @@ class FedGRCClient(SASPClient):
         self.log_radius = math.log(max(radius, o.cgrl_rmin) + o.cgrl_eps_r)
         self.offset = o.cgrl_beta * ((self.counts + 1) / (self.counts + 1).sum()).log()
         self.ramp = min(1, (self.step + 1) / o.cgrl_warmup) if valid.any() else 0
-        self.last_epoch: deque[tuple[Tensor, Tensor]] = deque(maxlen=len(self.batches("count")))
+        self.last_epoch = FeatureLog(sum(map(len, self.batches("count"))), self.model.head.weight)
         super().local_update(download)
 
-        seen = self.last_epoch or [(self.directions[:0], self.labels[:0])]  # if it took no step
-        h, y = (torch.cat(column).cpu() for column in zip(*seen, strict=True))
+        h, y = self.last_epoch.read()
         norms = h.double().norm(dim=1)
         counts, units = class_sums(h / (norms[:, None] + o.cgrl_eps_r), y, self.num_classes)
         lengths = class_sums(norms, y, self.num_classes)[1]
         sums = {"counts": counts, "units": units, "lengths": lengths}
         return Bundle(geometry={name: to_array(tensor) for name, tensor in sums.items()})
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L."""
         o, h = self.options, self.model.base(x)
-        self.last_epoch.append((h.detach(), y))
+        self.last_epoch.append(h, y)
         classification = cross_entropy(self.model.head(h), y)
         if not self.ramp:
             return classification

@@ -11,6 +11,7 @@ from fedbench.clients.fedavg import FedAvgClient
 from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedLCClient"]
 
@@ -34,6 +35,7 @@ class FedLCClient(FedAvgClient):
         self.margins = self.tensor(np.where(n > 0, present, options.lc_missing_cap))
         return super().local_update(download)
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the calibrated cross-entropy."""
         return cross_entropy(self.model(x) - self.margins, y)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fedbench.clients.stepping import SteppingClient
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedProxClient"]
 
@@ -15,6 +16,7 @@ class Proximal:
     def __init__(self, mu: float, anchors: dict[Tensor, Tensor]) -> None:
         self._mu, self._anchors = mu, anchors
 
+    @replayable
     def __call__(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
         """Serve as an optimizer's `adjust`."""
         drift = torch._foreach_sub(parameters, [self._anchors[y] for y in parameters])

@@ -14,6 +14,7 @@ from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedRepClient"]
 
@@ -43,6 +44,7 @@ class FedRepClient(BackboneClient):
         self.train(self.loss, optimizer, self.options.plocal_epochs, purpose="head")
         super().local_update(download)
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the cross-entropy of the private head."""
         return cross_entropy(self.personal(self.model.base(x)), y)

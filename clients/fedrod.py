@@ -16,6 +16,7 @@ from fedbench.clients.base import private
 from fedbench.clients.fedavg import FedAvgClient
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedRODClient"]
 
@@ -45,6 +46,7 @@ class FedRODClient(FedAvgClient):
         """Train both heads with one optimizer: the stops keep their gradients apart."""
         return [*self.model.parameters(), *self.personal.parameters()]
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L_g + L_p, from one forward pass."""
         f = self.model.base(x)

@@ -25,6 +25,7 @@ from fedbench.heads import Affine, Head, Heads
 from fedbench.messages import Bundle
 from fedbench.training.batches import Rows
 from fedbench.training.loop import descend
+from fedbench.training.replay.marks import replayable
 from fedbench.training.tensors import to_array, to_tensor
 
 __all__ = ["FedTHEClient"]
@@ -118,6 +119,7 @@ class FedTHEClient(FedAvgClient):
         """The mean feature r of the samples in the private head's last pass."""
         return torch.zeros(self.model.head.in_features, dtype=self.dtype)
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the balanced softmax loss."""
         return cross_entropy(self.model(x) + self.counts.log1p(), y)

@@ -23,6 +23,7 @@ from fedbench.clients.fedavg import FedAvgClient
 from fedbench.clients.options import ClientOptions, default
 from fedbench.config import option
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["FedVLSClient"]
 
@@ -66,6 +67,7 @@ class FedVLSClient(FedAvgClient):
             self.teacher = copy.deepcopy(self.received).train().requires_grad_(False)
         super().local_update(download)
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L."""
         z, shares = self.model(x), self.counts / len(self.data.train)

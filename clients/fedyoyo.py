@@ -21,6 +21,7 @@ from fedbench.config import option
 from fedbench.data.samples import Normalisation
 from fedbench.messages import Bundle
 from fedbench.training.augment import CropAndFlip, Cutout, Operation
+from fedbench.training.replay.marks import replayable
 from fedbench.training.statistics import class_sums
 from fedbench.training.tensors import to_array
 
@@ -89,7 +90,8 @@ class FedYoYoClient(FedAvgClient):
         """Train, then count with the trained backbone."""
         estimate = download["counts"]["effective"]
         self.prior = self.tensor(estimate / estimate.sum())
-        super().local_update(download)
+        optimizer = self.optimizer("model", self.trainable())
+        self.train(self.loss, optimizer, self.options.local_epochs, transform=self.both_views)
         e = torch.zeros(self.num_classes, dtype=torch.float64)
         if first := self.batches("counts"):
             z, y = self.features().double(), self.labels
@@ -109,11 +111,16 @@ class FedYoYoClient(FedAvgClient):
         harsh = CropAndFlip.draw(x, draws), Operation.draw(x, draws), Cutout.draw(x, draws)
         return on_bytes(x, given, *mild), on_bytes(x, given, *harsh)
 
+    def both_views(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Make the two views one batch, so that BatchNorm pools them."""
+        return torch.cat(self.views(x)), y
+
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return L. Both views are one batch, so BatchNorm pools them."""
+        """Return L. `x` holds the weak views of the samples, and then their strong views."""
         o = self.options
-        self.prior = torch.lerp(self.prior, self.counts / len(self.data.train), o.yoyo_gamma)
-        adjusted = self.model(torch.cat(self.views(x))) + o.yoyo_tau * self.prior.clamp(1e-12).log()
+        self.prior.lerp_(self.counts / len(self.data.train), o.yoyo_gamma)
+        adjusted = self.model(x) + o.yoyo_tau * self.prior.clamp(1e-12).log()
         weak, strong = adjusted.chunk(2)
         ramp = min((self.step + 1) / max(o.yoyo_warmup, 1), 1)
         taught = distillation(weak, strong, y, o.yoyo_kd_temp)

@@ -20,6 +20,7 @@ from fedbench.clients.stepping import SteppingClient, SteppingOptions
 from fedbench.config import option
 from fedbench.errors import InputError
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 
 __all__ = ["MOONClient"]
 
@@ -84,6 +85,7 @@ class MOONClient(SteppingClient):
         negatives = [*self.earlier][: max(1, int(self.trained))] if contrasts else []
         teachers = [self.frozen(base) for base in (self.received.base, *negatives)]
 
+        @replayable
         def loss(x: Tensor, y: Tensor, index: Tensor) -> Tensor:
             z, others = self.model.base(x), [teacher(x, index) for teacher in teachers]
             return moon_loss(self.model.head(z), y, z, others, options)

@@ -23,6 +23,8 @@ from fedbench.config import option
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
 from fedbench.models.model import smallest_batch
+from fedbench.training.feature_log import FeatureLog
+from fedbench.training.replay.marks import replayable
 from fedbench.training.statistics import class_means
 from fedbench.training.tensors import tensors_of, to_array
 
@@ -168,10 +170,11 @@ class pFedFDAClient(FedAvgClient):  # noqa: N801
         """The head is computed, never trained."""
         return self.model.base.parameters()
 
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the cross-entropy, and keep the batch's features."""
         z = self.model.base(x)
-        self.seen.append((z.detach(), y))
+        self.seen.append(z, y)
         return cross_entropy(self.model.head(z), y)
 
     def local_update(self, download: Bundle) -> Bundle:
@@ -179,9 +182,10 @@ class pFedFDAClient(FedAvgClient):  # noqa: N801
         gaussians = self.adaptation.shared
         self.model.head.load_state_dict(self.adaptation.lda(gaussians).tensors)
         if len(self.data.train) >= smallest_batch(self.model):
-            self.seen: list[tuple[Tensor, Tensor]] = []
+            samples = self.options.local_epochs * len(self.data.train)
+            self.seen = FeatureLog(samples, self.model.head.weight)
             super().local_update(download)
-            gaussians = self.adapt(*(torch.cat(c).cpu() for c in zip(*self.seen, strict=True)))
+            gaussians = self.adapt(*self.seen.read())
         upload = {name: to_array(t.to(self.dtype)) for name, t in gaussians._asdict().items()}
         return Bundle(gaussians=upload)
 

@@ -28,6 +28,7 @@ from fedbench.training.augment import CropAndFlip
 from fedbench.training.batches import Rows, cut
 from fedbench.training.loop import descend
 from fedbench.training.optimizers import SGD
+from fedbench.training.replay.marks import replayable
 from fedbench.training.statistics import class_means
 
 __all__ = ["pFedGMClient"]
@@ -148,14 +149,19 @@ class pFedGMClient(BackboneClient):  # noqa: N801
         self.prototypes = self.tensor(
             class_means(self.features(), self.labels, self.num_classes)[1]
         )
-        super().local_update(download)
+        optimizer = self.optimizer("model", self.trainable())
+        crop = self.crop if self.options.pfedgm_aug else None
+        self.train(self.loss, optimizer, self.options.local_epochs, transform=crop)
 
+    def crop(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Crop and flip a whole batch alike."""
+        return CropAndFlip.draw(x, self.generator("crop"))(x), y
+
+    @replayable
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         """Return L, and move the prototypes for the next step."""
         options, means, bias = self.options, self.head["means"], self.head["bias"]
-        z = self.model.base(
-            CropAndFlip.draw(x, self.generator("crop"))(x) if options.pfedgm_aug else x
-        )
+        z = self.model.base(x)
         loss = cross_entropy(navigator(means, bias)(z), y)
         loss = loss + options.pfedgm_lambda * mse_loss(z, self.prototypes[y])
         if options.pfedgm_cov_mode == "grad":
@@ -165,7 +171,7 @@ class pFedGMClient(BackboneClient):  # noqa: N801
             loss = loss + cross_entropy(cov(z.detach()), y)
         counts, seen = class_means(z.detach(), y, self.num_classes)
         moved = torch.lerp(seen, self.prototypes, options.pfedgm_proto_ema)
-        self.prototypes = torch.where(counts[:, None] > 0, moved, self.prototypes)
+        self.prototypes.copy_(torch.where(counts[:, None] > 0, moved, self.prototypes))
         return loss
 
     def predictor(self, download: Bundle) -> Heads:

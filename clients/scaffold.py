@@ -11,6 +11,7 @@ from torch import nn
 from fedbench.clients.base import private
 from fedbench.clients.stepping import PlainSGDOptions, SteppingClient
 from fedbench.messages import Bundle
+from fedbench.training.replay.marks import replayable
 from fedbench.training.tensors import to_array
 
 __all__ = ["SCAFFOLDClient"]
@@ -46,6 +47,7 @@ class SCAFFOLDClient(SteppingClient):
         corrections = torch._foreach_sub(list(c.values()), own)
 
         @torch.no_grad()
+        @replayable
         def correct() -> None:
             torch._foreach_add_(ys, corrections, alpha=-optimizer.rate)
 

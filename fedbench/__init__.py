@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fedbench.reporting.frame import load_results
     from fedbench.runtime.launch import RunResult, run
     from fedbench.serving.predictor import FedGRCPredictor, Predictor
+    from fedbench.training.replay.marks import replayable
     from fedbench.training.tensors import load_weights, weights_of
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "load_results",
     "load_weights",
     "option",
+    "replayable",
     "run",
     "weights_of",
 ]
@@ -49,6 +51,7 @@ _HOMES = {
     "Affine": "heads",
     "Head": "heads",
     "Heads": "heads",
+    "replayable": "training.replay.marks",
     "load_weights": "training.tensors",
     "weights_of": "training.tensors",
     "ClientData": "data.samples",

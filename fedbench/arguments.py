@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
             flags = [f"--{name}", *aliases_of(field)]
             hyphenated = [flag.replace("_", "-") for flag in flags if "_" in flag]
             form: dict[str, Any] = {"dest": name, "action": _Append, "metavar": "X"}
-            if field.annotation is bool:
+            if bool in (field.annotation, *get_args(field.annotation)):
                 form |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
             text = argparse.SUPPRESS if name in hidden else _help(field)
             self.add_argument(*flags, help=text, **form)
@@ -59,6 +59,6 @@ def _help(field: FieldInfo) -> str:
     if field.default not in (None, ()) and not field.is_required():
         given = field.default
         default = ",".join(map(str, given)) if isinstance(given, tuple) else str(given)
-        notes.append(f"default {default.lower() if field.annotation is bool else default}")
+        notes.append(f"default {default.lower() if isinstance(given, bool) else default}")
     text = (field.description or "") + (f" ({'; '.join(notes)})" if notes else "")
     return text.replace("%", "%%")

@@ -15,6 +15,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
 )
 from pydantic.fields import FieldInfo
@@ -202,7 +203,17 @@ class RunOptions(ModelOptions):
         600.0, "the seconds to wait for a node that is away, or for room in Ray", gt=0
     )
     workers: int | None = option(
-        None, "clients that compute at once; by default as many as the allocation holds", ge=1
+        None, "processes that serve clients; by default as many as the allocation holds", ge=1
+    )
+    # PyTorch has 32 streams for each GPU.
+    lanes: int | None = option(
+        None,
+        "clients that a worker serves at once on a GPU; by default as many as fit",
+        ge=1,
+        le=32,
+    )
+    replay: bool | Literal["tape"] = option(
+        True, "replay training steps on a GPU: true or false; `tape` imitates that on a CPU"
     )
     threads: int = option(1, "threads of each worker; changes the rounding", ge=1, le=1024)
     fast_path: bool = option(True, "rewrite the model into an equal, faster form")
@@ -211,3 +222,11 @@ class RunOptions(ModelOptions):
         "none", "also log each evaluation there"
     )
     quiet: bool = option(False, "print warnings only")
+
+    @field_validator("replay", mode="wrap")
+    @classmethod
+    def _one_complaint(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value.strip().lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ValueError("must be true, false or tape") from None

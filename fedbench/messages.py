@@ -71,6 +71,8 @@ class Key:
 
     #: The release that a client runs, among its properties.
     VERSION = "fedbench.version"
+    #: What a worker adds to a reply for the server. No strategy sees it.
+    NOTICE = "fedbench.notice"
     PHASE = "fedbench.phase"
     STEP = "fedbench.step"
     SEED = "fedbench.seed"

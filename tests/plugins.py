@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import ClassVar
 
@@ -69,6 +70,8 @@ class FaultyClient(FedRODClient):
         match self.options.fault:
             case "raise":
                 raise KeyError("a bug in the plug-in")
+            case "warn":
+                warnings.warn("a doubt in the plug-in", stacklevel=1)
             case "die":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "hang":

@@ -187,7 +187,8 @@ def test_a_step_between_forward_and_backward_is_noticed():
     model = accelerate(build_model("small-cnn", (1, 8, 8), 3, seed=1), (1, 8, 8))
     x, y = torch.randn(4, 1, 8, 8), torch.zeros(4).long()
     stale = model.base(x).sum()
-    SGD(model.parameters(), 0.1).minimise(plain(model, x, y), [*model.parameters()])
+    step = [torch.arange(4)]
+    descend(lambda x, y: plain(model, x, y), SGD(model.parameters(), 0.1), Rows(x, y), [step])
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
 

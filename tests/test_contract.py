@@ -18,6 +18,8 @@ from tests.support import assert_predicts_its_counts, assert_same_run, command, 
 RESNET = "FedROD/ResNet18"
 #: A shared model with private state, and a one-shot head, get real processes in `make test`.
 QUICK = ("FedROD", "GHLDA")
+#: The first has its test below, and the second in test_replay.py.
+OWN_TESTS = (checks.resume, checks.replay)
 every_method = pytest.mark.parametrize("method", builtin_methods())
 every_case = pytest.mark.parametrize("method", [*builtin_methods(), RESNET])
 with_processes = pytest.mark.parametrize(
@@ -42,7 +44,7 @@ def trials(tmp_path_factory, data_root):
 
 @every_method
 @pytest.mark.parametrize(
-    "check", [check.__name__ for check in checks.IN_PROCESS if check is not checks.resume]
+    "check", [check.__name__ for check in checks.IN_PROCESS if check not in OWN_TESTS]
 )
 def test_in_this_process(method, check, trials):
     getattr(checks, check)(trials(method))
@@ -76,7 +78,7 @@ def test_it_resumes_from_every_state_of_its_folder(method, stride, trials):
 def test_no_tensor_is_left_on_the_wrong_device(method, trials, monkeypatch):
     options = trials(method).options(rounds=2, join_ratio=0.6, eval_gap=9)
     on_cpu = Worker.__init__
-    monkeypatch.setattr(Worker, "__init__", lambda self, run, _: on_cpu(self, run, "meta"))
+    monkeypatch.setattr(Worker, "__init__", lambda self, run, *_: on_cpu(self, run, "meta"))
     with pretend_accelerator() as device:
         fedbench.run(**options)
     assert device.operations > 300

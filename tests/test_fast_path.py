@@ -19,6 +19,8 @@ from fedbench.models.fast.folding import fold
 from fedbench.models.fast.rewrite import accelerate, dead_counts, full_state
 from fedbench.runtime.process import repeatable
 from fedbench.training import workspace
+from fedbench.training.batches import Rows
+from fedbench.training.loop import descend
 from fedbench.training.optimizers import SGD
 from fedbench.training.tensors import weights_of
 from tests.support import message, npz_federation, read_json, weights
@@ -205,14 +207,19 @@ def test_updating_during_backward_gives_the_bits_of_torch_sgd(momentum, decay):
     ours = copy.deepcopy(theirs)
     stock = torch.optim.SGD(theirs.parameters(), 0.1, momentum, weight_decay=decay)
     early = SGD(ours.parameters(), 0.1, momentum, decay)
-    with early.during_backward():
-        for x in torch.randn(4, 3, 64, 2, 2):
-            for model, optimizer in ((theirs, stock), (ours, early)):
-                optimizer.zero_grad()
-                # Two uses of a kernel, and a penalty on it.
-                (model(model[0](x)).square().mean() + model[0].weight.square().sum()).backward()
-                assert (model[0].weight.grad is None) == (model is ours)
-                optimizer.step()
+    x, batches, updated = torch.randn(12, 64, 2, 2), torch.arange(12).split(3), []
+    early.adjust = lambda parameters, _: updated.append(len(parameters))
+
+    def loss(model, x):
+        """Two uses of a kernel, and a penalty on it."""
+        return model(model[0](x)).square().mean() + model[0].weight.square().sum()
+
+    for index in batches:
+        stock.zero_grad()
+        loss(theirs, x[index]).backward()
+        stock.step()
+    descend(lambda x: loss(ours, x), early, Rows(x), [batches])
+    assert updated == [1, 5] * 4  # The large kernel alone, and then the rest.
     assert_near(ours.state_dict(), theirs.state_dict(), 0)
 
 

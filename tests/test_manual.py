@@ -35,6 +35,7 @@ SHORTER = {
     "tune published": f"{INLINE} {ONE_ROUND} --trials 1 {SMALL}",
     "tune": f"{INLINE} {ONE_ROUND} --trials 2",
     "sweep": f"{INLINE} {ONE_ROUND}",
+    "bench": "--help",  # test_bench.py runs it.
     "run": f"{INLINE} {ONE_ROUND}",
     "check": INLINE,
     "niid": f"{INLINE} --comm_round 1",

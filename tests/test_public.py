@@ -58,6 +58,7 @@ def test_the_public_names():
         *("ClientData", "InputError", "Model", "RunError", "RunResult", "Samples", "run"),
         *("Predictor", "FedGRCPredictor", "get_partition_dict", "load_results"),
         *("Affine", "Bundle", "Head", "Heads", "load_weights", "option", "weights_of"),
+        "replayable",
     }
     assert all(callable(getattr(fedbench, name)) for name in fedbench.__all__)
     assert fedbench.strategies.__all__ == SURFACE["strategies"]

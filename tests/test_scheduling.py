@@ -70,8 +70,9 @@ def test_cores_follow_affinity_control_groups_and_slurm(tmp_path, monkeypatch, f
 def test_device_id_counts_among_the_visible_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    card = SimpleNamespace(total_memory=2**34)
+    card = SimpleNamespace(total_memory=2**34, major=9, minor=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     assert Allocation.of(RunOptions()).gpus == ("3", "5")
     assert Allocation.of(RunOptions(device_id="0")).gpus == ("3",)
@@ -86,7 +87,9 @@ def test_ray_spreads_workers_over_the_allotted_gpus(options):
     with private_ray(4, allocation.gpus, store_bytes=0):
         from fedbench.runtime.ray_transport import RayTransport
 
-        with closing(RayTransport(experiment, allocation, workers=4)) as transport:
+        with closing(
+            RayTransport(experiment, experiment.model(), allocation, workers=4)
+        ) as transport:
             assert Counter(map(tuple, transport.placement)) == {("3",): 2, ("5",): 2}
 
 

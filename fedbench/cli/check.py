@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import tempfile
+import textwrap
 from pathlib import Path
 
 from fedbench.contract import checks
@@ -42,8 +43,10 @@ def main(argv: list[str]) -> int:
         for check in (*checks.IN_PROCESS, *(() if inline else checks.WITH_PROCESSES)):
             try:
                 with contextlib.redirect_stderr(io.StringIO()):  # Tiny clients draw warnings.
-                    check(trials)
+                    advice = check(trials)
                 print(f"ok      {check.__doc__}", flush=True)
+                if advice:
+                    print(textwrap.indent(advice, " " * 8), flush=True)
             except Exception as error:  # Somebody else's method can raise anything.
                 cause = error if isinstance(error, BreachError) else cause_of(error)
                 print(f"FAILED  {check.__doc__}\n        {cause}", flush=True)

@@ -14,7 +14,10 @@ from fedbench.job import Job
 from fedbench.runtime.resources import Allocation
 
 #: Our own flags, which they pass on.
-COMMON = ("output_root", "goal", "runtime", "workers", "threads", "fast_path", "resume", "quiet")
+COMMON = (
+    *("output_root", "goal", "runtime", "workers", "lanes", "replay", "threads", "fast_path"),
+    *("resume", "quiet"),
+)
 T = TypeVar("T", bound=Options)
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "export": "write a client's predictor as ONNX",
     "methods": "list the methods, with their options and citations",
     "check": "test a method against the contract that all methods keep",
+    "bench": "measure how fast this machine trains, for a bug report or a plan",
     "niid": "run an experiment with NIID-Bench's flags and protocol",
     "adapt": "run federated domain adaptation, with FedDAF's flags",
     "partition-csv": "split a CSV file into one file for each party",

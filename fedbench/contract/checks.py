@@ -1,4 +1,7 @@
-"""The checks. Each takes a method's `Trials`, and raises if the method does not keep its part."""
+"""The checks. Each takes a method's `Trials`, and raises if the method does not keep its part.
+
+A check that holds may return advice.
+"""
 
 import random
 import shutil
@@ -21,6 +24,7 @@ from fedbench.contract.comparing import (
     require,
     weights,
 )
+from fedbench.contract.replaying import replay
 from fedbench.contract.stock import StockProxy
 from fedbench.contract.trials import Trials, skewed
 from fedbench.errors import InputError
@@ -192,8 +196,8 @@ def flower(trials: Trials) -> None:
     assert_same_run(trials.run(runtime="flower", workers=2).path, trials.baseline)
 
 
-IN_PROCESS: tuple[Callable[[Trials], None], ...] = (
+IN_PROCESS: tuple[Callable[[Trials], str | None], ...] = (
     *(learns, awkward_clients, empty_class, predictors, evaluation, seed, resume),
-    *(stock_server, absent_nodes),
+    *(stock_server, absent_nodes, replay),
 )
 WITH_PROCESSES = (ray, flower)

@@ -20,9 +20,10 @@ from fedbench.errors import InputError, RunError
 from fedbench.job import Job
 from fedbench.messages import EVALUATE, Array, Bundle, Key, Scalar
 from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.notices import Notice
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.resources import resolve_device
-from fedbench.runtime.worker import Worker, cause_of
+from fedbench.runtime.worker import Worker, WorkerClient, cause_of
 from fedbench.storage.bundles import FolderStore
 from fedbench.storage.deployment import DeploymentWriter, shared_parts
 from fedbench.storage.pretrained import Pretrained
@@ -57,7 +58,7 @@ class _Node(NumPyClient):
         self._run = self._folder.path / "results" / name
         store = FolderStore(self._run / "resume", durable=True)
         worker = Worker(self._experiment, self.device)
-        self._client = worker.client(self._folder.card.client_id, store)
+        self._client = WorkerClient(worker, self._folder.card.client_id, store)
 
     def get_properties(self, config: dict[str, Scalar]) -> dict[str, Scalar]:
         if self._briefing.get(FAREWELL):
@@ -78,6 +79,7 @@ class _Node(NumPyClient):
         self, parameters: list[Array], config: dict[str, Scalar]
     ) -> tuple[list[Array], int, dict[str, Scalar]]:
         arrays, num_samples, scalars = self._client.fit(parameters, config)
+        _keep_warnings_here(scalars)
         if config[Key.PHASE] == EVALUATE:
             predictor, download = Bundle.unpack(arrays, scalars), Bundle.unpack(parameters, config)
             self._keep(predictor, download)
@@ -87,16 +89,27 @@ class _Node(NumPyClient):
     def evaluate(
         self, parameters: list[Array], config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        return self._client.evaluate(parameters, config)
+        loss, num_samples, scalars = self._client.evaluate(parameters, config)
+        _keep_warnings_here(scalars)
+        return loss, num_samples, scalars
 
     def _keep(self, predictor: Bundle, download: Bundle) -> None:
-        k, path = self._client.client_id, self._run / f"{self._run.name}_deployment.pt"
+        k, path = self._folder.card.client_id, self._run / f"{self._run.name}_deployment.pt"
         writer = DeploymentWriter(self._experiment.model(), self._run / "resume")
         writer.add(k, predictor, download)
         # A site's raw pixels may run to another value than the federation's.
         own = self._data.source.manifest.model_dump(include={"normalisation"})
         writer.write(path, **self._briefing["facts"] | own, node=k)
         print(f"This node's predictor is in {self._run}", flush=True)
+
+
+def _keep_warnings_here(scalars: dict[str, Scalar]) -> None:
+    """Print a reply's warnings on the node instead of sending them: they may quote its data."""
+    notice = Notice.take_from(scalars)
+    for text in notice.warnings:
+        print(f"warning: {text}", flush=True)
+    notice.warnings = []
+    notice.put_into(scalars)
 
 
 def _pretrained(own: str | None, needed: list[str] | None) -> Pretrained | None:

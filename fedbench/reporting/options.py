@@ -14,6 +14,7 @@ _INCIDENTAL = {
     *("output_root", "run_dir", "global_rounds", "dissimilarity", "save_eval_detail"),
     *("backbone", "backbone_ckpt", "backbone_source", "backbone_goal", "backbone_sha256"),
     *("backbone_warning", "predictor", "two_predictors", "caveat", "shares_backbone"),
+    *("replay", "lanes", "replay_used", "lanes_used", "replay_note"),
     *("seed", "head_seed", "hpfl_query_seed"),
     *("format_version", "fedbench_version", "python_version", "torch_version"),
     *("torchvision_version", "numpy_version", "flwr_version"),

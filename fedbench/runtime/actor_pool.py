@@ -1,10 +1,10 @@
 """Ray actors that threads borrow. A dead one is replaced, as soon as Ray has room for that."""
 
-import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -21,16 +21,18 @@ class ActorPool:
     """Only actors that have started are lent, so a cluster that shrinks or is busy blocks nobody.
 
     Args:
-        spawn: makes an actor, which has a method `gpus`.
+        spawn: makes an actor, which has the methods `gpus` and `lanes`. It is lent to as many
+            threads at once as it has lanes.
         size: how many to keep.
         patience: the seconds to wait while not one of them is running.
     """
 
     def __init__(self, spawn: Callable[[], Any], size: int, patience: float) -> None:
         self._spawn, self._patience = spawn, patience
-        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._starting: dict[Any, Any] = {}
-        self._running: set[Any] = set()
+        #: The lanes of each actor that has started, and how many of them are lent.
+        self._running: dict[Any, int] = {}
+        self._lent: Counter[Any] = Counter()
         self._change = threading.Condition()
         self._threads = 0
         self._closed = False
@@ -43,16 +45,26 @@ class ActorPool:
         with self._inside():
             actor = self._borrow()
             while checked and not self._answers(actor):
-                self._replace(actor)
+                self.replace(actor)
                 actor = self._borrow()
             try:
                 yield actor
             except LOSSES:
-                self._replace(actor)
+                self.replace(actor)
                 raise
             finally:
-                if actor in self._running:
-                    self._idle.put(actor)
+                with self._change:
+                    if actor in self._running:
+                        self._lent[actor] -= 1
+                        self._change.notify_all()
+
+    def replace(self, actor: Any) -> None:
+        """End an actor and start another, unless a thread that shared it has done so."""
+        with self._change:
+            if self._running.pop(actor, None):
+                del self._lent[actor]
+                ray.kill(actor)
+                self._start()
 
     def wait(self, reference: Any) -> Any:
         """Return an object, unless the run stops first."""
@@ -92,29 +104,33 @@ class ActorPool:
         while True:
             self._require_open()
             self._admit()
-            with suppress(queue.Empty):
-                return self._idle.get(timeout=_POLL)
+            with self._change:
+                if free := [a for a, lanes in self._running.items() if self._lent[a] < lanes]:
+                    actor = min(free, key=self._lent.__getitem__)
+                    self._lent[actor] += 1
+                    return actor
+                self._change.wait(_POLL)
             if self._running:
                 deadline = time.monotonic() + self._patience
             elif time.monotonic() > deadline:
                 raise RunError(f"Ray has had no room for a worker for {self._patience:g} s")
 
     def _admit(self) -> None:
-        """Move the actors that have started to the idle ones."""
+        """Move the actors that have started to the running ones."""
         with self._change:
             waiting = [*self._starting]
             for answer in (
                 ray.wait(waiting, num_returns=len(waiting), timeout=0)[0] if waiting else ()
             ):
                 try:
-                    ray.get(answer)
+                    lanes = ray.get(answer)
                 except RayError as error:
                     if not self._running:
                         raise RunError(f"a Ray worker could not start: {error}") from error
                     del self._starting[answer]  # The others can do its work.
                 else:
-                    self._running.add(actor := self._starting.pop(answer))
-                    self._idle.put(actor)
+                    self._running[self._starting.pop(answer)] = lanes
+                    self._change.notify_all()
 
     def _answers(self, actor: Any) -> bool:
         try:
@@ -123,15 +139,9 @@ class ActorPool:
             return False
         return True
 
-    def _replace(self, actor: Any) -> None:
-        with self._change:
-            self._running.remove(actor)
-            ray.kill(actor)
-            self._start()
-
     def _start(self) -> None:
         actor = self._spawn()
-        self._starting[actor.gpus.remote()] = actor
+        self._starting[actor.lanes.remote()] = actor
 
     def _require_open(self) -> None:
         if self._closed:

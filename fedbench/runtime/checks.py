@@ -2,12 +2,15 @@
 
 import torch
 
+from fedbench.config import RunOptions
 from fedbench.data.federation import Federation, Manifest
 from fedbench.data.settings import settings
 from fedbench.errors import InputError, listing
 from fedbench.job import Job
 from fedbench.messages import TRAIN
+from fedbench.models.fast import native
 from fedbench.models.model import Model, batch_norms, smallest_batch, trace
+from fedbench.runtime.resources import resolve_device
 from fedbench.strategies.base import Strategy
 from fedbench.training.batches import cut
 
@@ -62,6 +65,16 @@ def check_method(job: Job, method: Strategy, model: Model) -> None:
             f"--select validation has no rounds to choose from: {name} builds its predictor only "
             "after the last one"
         )
+
+
+def check_replay(options: RunOptions) -> None:
+    """Refuse the tape where it would not give the bits of the same run without it."""
+    if options.replay != "tape":
+        return
+    if resolve_device(options.device) != "cpu":
+        raise InputError("--replay tape imitates a GPU on a CPU: add --device cpu")
+    if options.fast_path and options.threads == 1 and native.library():
+        raise InputError("--replay tape cannot record the CPU's C kernels: add --fast_path false")
 
 
 def idle_clients(job: Job, manifest: Manifest, model: Model) -> list[str]:

@@ -13,6 +13,7 @@ from fedbench.data.federation import SPLITS, Federation, Split
 from fedbench.data.samples import Samples
 from fedbench.errors import InputError
 from fedbench.models.model import Model
+from fedbench.runtime.capacity import count_workers
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.ray_transport import RayTransport, Reference
 from fedbench.runtime.resources import Allocation
@@ -22,7 +23,7 @@ from fedbench.storage.pretrained import Pretrained
 class ClusterTransport(RayTransport):
     """Everything that the run cannot do without lies in this machine's object store."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, model: Model) -> None:
         options, federation, file = experiment.job.run, experiment.federation, experiment.pretrained
         allocation = cluster_allocation(options)
         travelling = replace(
@@ -31,9 +32,8 @@ class ClusterTransport(RayTransport):
             pretrained=file
             and _StoredWeights(file.path, file.sha256, ray.put(file.path.read_bytes())),
         )
-        super().__init__(
-            travelling, allocation, allocation.workers(options, federation.manifest.num_clients)
-        )
+        workers = count_workers(experiment, model, allocation)
+        super().__init__(travelling, model, allocation, workers)
 
     def _keep(self, reference: Reference) -> Reference:
         return ray.put(self._pool.wait(reference))

@@ -25,12 +25,14 @@ from fedbench.registry import builtin_methods
 from fedbench.runtime.checks import (
     check_data,
     check_method,
+    check_replay,
     idle_clients,
     idle_options,
     tiny_batches,
     unknown_range,
 )
 from fedbench.runtime.console import Console
+from fedbench.runtime.notices import EAGER
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
 from fedbench.storage.pretrained import Pretrained
@@ -44,7 +46,7 @@ _INCIDENTAL = {
     *("runtime", "workers", "resume", "quiet", "ckpt_every", "device", "device_id"),
     *("algorithm", "dataset", "data_root", "output_root", "backbone_ckpt", "backbone"),
     *("preset", "save_predictors", "pretrained", "ray_address", "track"),
-    *("min_replies", "node_timeout"),
+    *("min_replies", "node_timeout", "replay", "lanes"),
 }
 
 
@@ -158,6 +160,7 @@ class Experiment:
         manifest, job = self.federation.manifest, self.job
         method = self.strategy(model).strategy
         check_method(job, method, model)
+        check_replay(job.run)
         found = [text for text in (incompleteness(manifest), self._leak_warning) if text]
         found += (
             method.review(job.client) + idle_options(job, manifest) + unknown_range(job, manifest)
@@ -222,6 +225,7 @@ class Experiment:
             "data_partition": self.federation.manifest.partition,
             "data_warning": incompleteness(self.federation.manifest),
             **environment(gpu),
+            **EAGER,
         }
 
 

@@ -29,7 +29,7 @@ from fedbench.runtime.relay import Relay
 from fedbench.runtime.resources import resolve_device
 from fedbench.runtime.server import RunServer, introductions
 from fedbench.runtime.transport import Transport
-from fedbench.runtime.worker import Worker, cause_of
+from fedbench.runtime.worker import Worker, WorkerClient, cause_of
 from fedbench.strategies.roster import wait_for_nodes
 
 #: Each message under way holds a thread that polls Flower.
@@ -111,7 +111,7 @@ def _client_fn(context: Context) -> Client:
             f"Pass --federation-config 'num-supernodes={num_clients}' to `flwr run`."
         )
     client_id = int(context.node_config["partition-id"])
-    return worker.client(client_id, experiment.folder.client_states).to_client()
+    return WorkerClient(worker, client_id, experiment.folder.client_states).to_client()
 
 
 def _pin_and_explain(message: Message, context: Context, call_next: ClientAppCallable) -> Message:

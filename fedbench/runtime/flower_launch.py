@@ -9,9 +9,10 @@ from typing import Any
 from fedbench.errors import InputError, RunError
 from fedbench.files import expand, toml_text, write_bytes, write_json
 from fedbench.models.fast.compiler import cache_folder
+from fedbench.models.model import Model
+from fedbench.runtime.capacity import count_single_workers
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
-from fedbench.runtime.footprint import footprint
 from fedbench.runtime.keeper import is_running
 from fedbench.runtime.relay import Events
 from fedbench.runtime.resources import Allocation
@@ -44,12 +45,14 @@ _SIMULATION = "fedbench.runtime.flower_app"
 _ASK_EVERY = 20
 
 
-def run_on_flower(experiment: Experiment, allocation: Allocation, console: Console) -> None:
+def run_on_flower(
+    experiment: Experiment, model: Model, allocation: Allocation, console: Console
+) -> None:
     """Return once the run has finished. `flwr run` itself exits with 0 even if it has not."""
     if find_spec("ray") is None:
         raise InputError("Flower's simulation needs Ray, which is missing. Use --runtime inline.")
     job, num_clients = experiment.job, experiment.federation.manifest.num_clients
-    workers = allocation.workers(job.run, num_clients, footprint(experiment, allocation))
+    workers = count_single_workers(experiment, model, allocation)
     federation = {
         "num-supernodes": num_clients,
         "client-resources-num-cpus": job.run.threads,

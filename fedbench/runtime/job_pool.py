@@ -20,6 +20,7 @@ from fedbench.job import Pairs
 from fedbench.runtime.launch import launch
 from fedbench.runtime.ray_cluster import joined_ray, private_ray
 from fedbench.runtime.resources import Allocation
+from fedbench.runtime.supervisor import SPOILED
 from fedbench.runtime.worker import cause_of
 from fedbench.storage.run_folder import RunFolder
 
@@ -86,7 +87,7 @@ def job_pool(options: RunOptions, data: Collection[Path], say: Say) -> Iterator[
         yield pool
 
 
-def _execute(task: Task, changes: dict[str, Any]) -> str | None:
+def _execute(task: Task, changes: dict[str, Any], gpu_share: float = 1.0) -> str | None:
     """Run a job here. An option that `changes` sets to None is taken back."""
     pairs = [pair for pair in task.pairs if pair[0] not in changes]
     try:
@@ -97,7 +98,7 @@ def _execute(task: Task, changes: dict[str, Any]) -> str | None:
             redirect_stdout(log),
             redirect_stderr(log),
         ):
-            launch([*pairs, *changes.items(), ("resume", True), ("quiet", False)])
+            launch([*pairs, *changes.items(), ("resume", True), ("quiet", False)], gpu_share)
     except Exception as error:
         return cause_of(error)
     return None
@@ -110,8 +111,8 @@ class _Worker:
     def ready(self) -> None:
         pass
 
-    def run(self, task: Task, changes: dict[str, Any]) -> str | None:
-        cause = _execute(task, changes)
+    def run(self, task: Task, changes: dict[str, Any], gpu_share: float) -> str | None:
+        cause = _execute(task, changes, gpu_share)
         gc.collect()
         torch.cuda.empty_cache()
         return cause
@@ -159,6 +160,8 @@ class RayPool(JobPool):
         self._running: dict[Any, _Running] = {}
         #: By the job that a worker had; None counts those in a row that died while starting.
         self._deaths: Counter[Task | None] = Counter()
+        #: Whether replay has broken a worker's GPU. Jobs then start without it.
+        self._spoiled = False
 
     def next_outcome(self) -> tuple[Task, str | None]:
         """Keep the workers busy until a job ends. A job whose worker dies is resumed on another."""
@@ -218,8 +221,11 @@ class RayPool(JobPool):
             changes |= {"runtime": "inline", "ray_address": None, "workers": None}
         else:
             changes |= {"runtime": "ray", "workers": width}
-        now = time.monotonic()
-        self._running[actor.run.remote(task, changes)] = _Running(task, actor, width, now, now)
+        if self._spoiled:
+            changes |= {"replay": False, "lanes": 1}
+        now, share = time.monotonic(), self._allocation.gpu_share(self._size)
+        answer = actor.run.remote(task, changes, share)
+        self._running[answer] = _Running(task, actor, width, now, now)
 
     def _welcome(self, answer: Any) -> None:
         actor = self._starting.pop(answer)
@@ -240,6 +246,12 @@ class RayPool(JobPool):
         except self._ray.exceptions.RayError as error:
             self._ray.kill(job.actor)
             return self._after_a_death(job.task, str(error).strip().splitlines()[0])
+        if cause is not None and SPOILED in cause:
+            self._say(f"replay broke the worker of {job.task.name}; jobs now start without it")
+            self._ray.kill(job.actor)
+            self._spoiled = True
+            self.submit(job.task, first=True)
+            return None
         # After a failure, such as one of CUDA's, the process may be of no more use.
         if job.width == 1 and (cause is None or not self._allocation.gpus):
             self._idle.append(job.actor)

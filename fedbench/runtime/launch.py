@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedbench.config import RunOptions
 from fedbench.errors import InputError
 from fedbench.flags import read_options
 from fedbench.job import Job, Pairs
 from fedbench.models.model import Model
+from fedbench.runtime.capacity import clients_per_round, count_workers
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_launch import run_on_flower
-from fedbench.runtime.footprint import footprint
-from fedbench.runtime.process import repeatable
+from fedbench.runtime.process import gpu_queues, repeatable
 from fedbench.runtime.ray_cluster import joined_ray, own_modules, private_ray
 from fedbench.runtime.resources import Allocation, gpu_positions
 from fedbench.runtime.server import RunServer
@@ -49,23 +50,32 @@ def run(file: str | Path | None = None, /, **options: Any) -> RunResult:
     return launch([*(read_options(Path(file)) if file else []), *options.items()])
 
 
-def launch(pairs: Pairs) -> RunResult:
-    """Check everything that can be checked, then run what is left to run."""
+def launch(pairs: Pairs, gpu_share: float = 1.0) -> RunResult:
+    """Check everything that can be checked, then run what is left to run.
+
+    `gpu_share` is the fraction of a GPU that an inline run may plan with.
+    """
     options = Job.of(pairs).run
     if options.ray_address and options.runtime != "ray":
         raise InputError(f"--ray_address is for --runtime ray, not {options.runtime}")
-    # Before any data is fetched for a device that is absent. A cluster has its own.
-    allocation = None if options.ray_address else Allocation.of(options)
-    with closing(Console(quiet=options.quiet)) as console:
+    with gpu_queues(), closing(Console(quiet=options.quiet)) as console:
+        # Before any data is fetched for a device that is absent. A cluster has its own.
+        allocation = None if options.ray_address else Allocation.of(options)
+        if (options.lanes or 1) > 1 and allocation and not _has_lanes(options, allocation):
+            console.warn("--lanes has no effect: lanes need a GPU, and the runtime ray or inline")
         experiment = Experiment.load(pairs, console)
         if (model := ready(experiment, console)) is not None:
             if allocation and options.runtime == "flower":
-                run_on_flower(experiment, allocation, console)
+                run_on_flower(experiment, model, allocation, console)
             else:
-                with open_transport(experiment, allocation, model) as transport:
+                with open_transport(experiment, allocation, model, gpu_share) as transport:
                     server = RunServer(experiment, model, transport, console)
                     server.fit(server.strategy.num_rounds, timeout=None)
     return report(experiment, console)
+
+
+def _has_lanes(options: RunOptions, allocation: Allocation) -> bool:
+    return options.runtime != "flower" and (allocation.device == "cuda" or options.replay == "tape")
 
 
 def ready(experiment: Experiment, console: Console) -> Model | None:
@@ -106,30 +116,29 @@ def report(experiment: Experiment, console: Console) -> RunResult:
 
 @contextmanager
 def open_transport(
-    experiment: Experiment, allocation: Allocation | None, model: Model
+    experiment: Experiment, allocation: Allocation | None, model: Model, gpu_share: float = 1.0
 ) -> Iterator[Transport]:
     """Start the workers: here, on a private Ray, or without `allocation` on a cluster."""
     if allocation is None:
         with joined_ray(str(experiment.job.run.ray_address), own_modules(experiment.job.run)):
             from fedbench.runtime.cluster_transport import ClusterTransport
 
-            with closing(ClusterTransport(experiment)) as cluster:
+            with closing(ClusterTransport(experiment, model)) as cluster:
                 yield cluster
         return
     options, device = experiment.job.run, allocation.device
     if options.runtime == "inline":
         with repeatable(options.threads, device):
             index = f":{gpu_positions(options)[0]}" if device == "cuda" else ""
-            yield InlineTransport(experiment, device + index)
+            with closing(InlineTransport(experiment, device + index, gpu_share)) as inline:
+                yield inline
         return
-    num_clients = experiment.federation.manifest.num_clients
-    workers = allocation.workers(options, num_clients, footprint(experiment, allocation))
+    workers = count_workers(experiment, model, allocation)
     # Room for a round's replies, and for each sender's state before and after.
-    sampling = experiment.job.strategy
-    in_flight = (sampling.clients_per_round or int(num_clients * sampling.join_ratio)) + workers
+    in_flight = clients_per_round(experiment) + workers
     store_bytes = 3 * in_flight * sum(tensor.nbytes for tensor in model.state_dict().values())
     with private_ray(workers * options.threads, allocation.gpus, store_bytes):
         from fedbench.runtime.ray_transport import RayTransport
 
-        with closing(RayTransport(experiment, allocation, workers)) as transport:
+        with closing(RayTransport(experiment, model, allocation, workers)) as transport:
             yield transport

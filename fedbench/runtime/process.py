@@ -3,11 +3,13 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
+from torch.backends import cudnn
+from torch.utils import deterministic
 
 #: No telemetry, no update check, no installing of dependencies, and Ray on loopback alone.
 QUIET = {
@@ -50,22 +52,30 @@ def make_scratch_home() -> Path:
     return home
 
 
+def gpu_queues() -> AbstractContextManager[None]:
+    """Give each stream a queue of its own, where CUDA has 8 for all. Enter before CUDA starts."""
+    name = "CUDA_DEVICE_MAX_CONNECTIONS"
+    return environment({name: os.environ.get(name, "32")})
+
+
 @contextmanager
-def repeatable(threads: int, device: str = "cpu") -> Iterator[None]:
-    """Fix what rounding depends on: the threads of PyTorch and BLAS, and a GPU's kernels."""
+def repeatable(threads: int, device: str = "cpu", *, strict: bool = True) -> Iterator[None]:
+    """Fix what rounding depends on: the threads of PyTorch and BLAS, and a GPU's kernels.
+
+    On a GPU, an operation that has no deterministic kernel raises an error, or without `strict`
+    draws a warning.
+    """
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(threadpool_limits(threads))
         torch.set_num_threads(threads)
         if device == "cuda":
             stack.enter_context(environment({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}))
-            cudnn = torch.backends.cudnn
-            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-            cudnn.benchmark = False
-            stack.callback(
-                torch.use_deterministic_algorithms,
-                torch.are_deterministic_algorithms_enabled(),
-                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-            )
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            # Deterministic mode would otherwise fill each new tensor, at a kernel apiece.
+            for owner, name in ((cudnn, "benchmark"), (deterministic, "fill_uninitialized_memory")):
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, False)
+            # `use_deterministic_algorithms` does the same, but takes a second to import a compiler.
+            stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("error" if strict else "warn")
         yield

@@ -11,13 +11,16 @@ from ray.exceptions import RayError, RayTaskError
 
 from fedbench.errors import InputError, RunError
 from fedbench.messages import Array, Bundle, Key, Scalar
+from fedbench.models.model import Model
 from fedbench.parameters import ArrayParameters, arrays_of, outline_of
 from fedbench.runtime.actor_pool import LOSSES, ActorPool
+from fedbench.runtime.capacity import Share, count_lanes
 from fedbench.runtime.experiment import Experiment
-from fedbench.runtime.process import repeatable
+from fedbench.runtime.process import gpu_queues, repeatable
 from fedbench.runtime.resources import Allocation
+from fedbench.runtime.supervisor import SpoiledError
 from fedbench.runtime.transport import DirectTransport
-from fedbench.runtime.worker import Worker, explained
+from fedbench.runtime.worker import Worker
 from fedbench.storage.bundles import FolderStore, write_bundle
 
 RETRIES = 2
@@ -42,10 +45,15 @@ class _Passenger:
 class _Actor:
     """Runs any client. It holds no client's state, so it can die without loss."""
 
-    def __init__(self, experiment: Experiment, device: str) -> None:
+    def __init__(self, experiment: Experiment, device: str, share: Share, failure: str) -> None:
         self._settings = ExitStack()  # They hold for the life of the process.
+        self._settings.enter_context(gpu_queues())
         self._settings.enter_context(repeatable(experiment.job.run.threads, device))
-        self._worker = Worker(experiment, device)
+        self._worker = Worker(experiment, device, share, failure)
+        self._lanes = self._worker.start()
+
+    def lanes(self) -> int:
+        return self._lanes
 
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
@@ -60,13 +68,10 @@ class _Actor:
     ) -> tuple[Any, list[Array] | None, Bundle | None]:
         """Return (the small part of the answer, its arrays, the new state) as three objects."""
         store = _Passenger(state)
-        with explained():
-            client = self._worker.client(client_id, store)
-            if method == "get_properties":
-                return client.get_properties(config), None, None
-            if method == "evaluate":
-                return client.evaluate(arrays, config), None, None
-            upload, num_samples, scalars = client.fit(arrays, config)
+        answer = self._worker.answer(method, client_id, store, arrays, config)
+        if method != "fit":
+            return answer, None, None
+        upload, num_samples, scalars = answer
         return (outline_of(upload), num_samples, scalars), upload, store.saved
 
 
@@ -75,22 +80,32 @@ class RayTransport(DirectTransport):
 
     stores_replies = True
 
-    def __init__(self, experiment: Experiment, allocation: Allocation, workers: int) -> None:
-        super().__init__(experiment.federation.manifest.num_clients, concurrency=workers)
+    def __init__(
+        self, experiment: Experiment, model: Model, allocation: Allocation, workers: int
+    ) -> None:
+        share = Share.of(experiment, workers, allocation.gpu_share(workers))
+        # Each worker knows its own GPU, and may settle for fewer.
+        lanes = count_lanes(experiment, model, allocation.device, share)
+        super().__init__(experiment.federation.manifest.num_clients, concurrency=workers * lanes)
         options = experiment.job.run
-        needs = {"CPU": options.threads, "GPU": allocation.gpu_share(workers)}
+        needs = {"CPU": options.threads, "GPU": share.gpu}
         resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
-        for kind, share in needs.items():
-            if workers * share > (found := resources.get(kind, 0)) + 1e-9:
+        for kind, each in needs.items():
+            if workers * each > (found := resources.get(kind, 0)) + 1e-9:
                 raise InputError(f"Ray has {found:g} {kind}s, too few for --workers {workers}")
         actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_Actor)
+        actor = actor.options(max_concurrency=lanes)
+        #: Why a worker had to be started again. Those that start after it do not try replay.
+        self._failure = ""
         self._folder = experiment.folder.client_states
         # States that are newer than the last resume point.
         self._states: dict[tuple[int, str], Reference] = {}
         self._downloads: dict[int, tuple[Parameters, Reference]] = {}
         self._putting = threading.Lock()
         self._pool = ActorPool(
-            lambda: actor.remote(experiment, allocation.device), workers, options.node_timeout
+            lambda: actor.remote(experiment, allocation.device, share, self._failure),
+            workers,
+            options.node_timeout,
         )
         #: The GPUs that each worker was given. A cluster may have no room for all of them yet.
         self.placement = [] if options.ray_address else self._pool.placement()
@@ -101,19 +116,23 @@ class RayTransport(DirectTransport):
         """Call the client on an idle actor. If that dies, try again on another."""
         arguments = (method, client_id, self._put(parameters), config)
         state = self._state(client_id, str(config.get(Key.LOAD, "")))
-        for attempt in range(RETRIES + 1):
+        deaths = 0
+        while True:
             try:
-                with self._pool.borrowed(checked=attempt > 0) as actor:
+                with self._pool.borrowed(checked=deaths > 0) as actor:
                     small, *large = actor.call.options(num_returns=3).remote(*arguments, state)
                     answer = self._pool.wait(small)
                     arrays, saved = map(self._keep, large)
                 break
             except RayTaskError as error:
-                raise RunError(str(error.cause)) from None
+                if not isinstance(error.cause, SpoiledError):
+                    raise RunError(str(error.cause)) from None
+                self._failure = error.cause.args[0]
+                self._pool.replace(actor)
             except LOSSES as error:
-                if attempt == RETRIES:
+                if (deaths := deaths + 1) > RETRIES:
                     raise RunError(
-                        f"its worker died {attempt + 1} times; if memory ran out, lower "
+                        f"its worker died {deaths} times; if memory ran out, lower "
                         f"--workers. Ray says: {str(error).strip().splitlines()[0]}"
                     ) from error
             except RayError as error:

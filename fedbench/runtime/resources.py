@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +11,16 @@ from pathlib import Path
 import torch
 
 from fedbench.config import RunOptions
-from fedbench.errors import InputError
+from fedbench.errors import InputError, listing
 
 #: Workers on one GPU: the most, and the most where its memory or their need is unknown.
 #: Not yet tuned on a GPU.
 MOST_PER_GPU, USUAL_PER_GPU = 8, 4
 #: The bytes of a GPU that a worker is taken to need where its work is unknown.
 USUAL_FOOTPRINT = 3 * 2**30
+_REINSTALL = (
+    "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/"
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,13 @@ class Allocation:
         """Resolve `--device` and `--device_id` on this machine."""
         device = resolve_device(options.device)
         used = gpu_positions(options) if device == "cuda" else []
+        for position in used:
+            check_gpu(position)
         memory = min((torch.cuda.get_device_properties(i).total_memory for i in used), default=0)
         return cls(device, usable_cores(), tuple(visible_gpus()[i] for i in used), memory)
 
     def workers(self, options: RunOptions, num_clients: int, need: int | None = None) -> int:
-        """Return how many clients compute at once, if each takes `need` bytes of a GPU."""
+        """Return the number of workers, if each takes `need` bytes of a GPU."""
         fit = max(1, self.cores // options.threads)
         if self.gpus:
             each = MOST_PER_GPU if need and self.gpu_memory else USUAL_PER_GPU
@@ -56,6 +62,13 @@ class Allocation:
 
 def resolve_device(asked: str) -> str:
     """Return cpu, cuda or mps. A device that is not there is an error, never a fallback."""
+    # The count comes from the driver's own library, which answers even where CUDA cannot start.
+    if asked in ("auto", "cuda") and not torch.cuda.is_available() and torch.cuda.device_count():
+        raise InputError(
+            f"there is a GPU, but this PyTorch (for CUDA {torch.version.cuda}) cannot start it, "
+            "most likely because the NVIDIA driver is too old. Update the driver, or install a "
+            f"build for an older CUDA: `{_REINSTALL}cu126`. Or use --device cpu."
+        )
     if asked == "auto":
         return "cuda" if visible_gpus() else "cpu"
     if (asked == "cuda" and not visible_gpus()) or (
@@ -63,6 +76,26 @@ def resolve_device(asked: str) -> str:
     ):
         raise InputError(f"--device {asked}: PyTorch sees no such device here. Use --device cpu.")
     return asked
+
+
+def check_gpu(device: torch.device | int) -> None:
+    """Refuse a GPU for which this build of PyTorch has no kernels. It would fail much later."""
+    card = torch.cuda.get_device_properties(device)
+    found = (re.fullmatch(r"(sm|compute)_(\d+)[af]?", name) for name in torch.cuda.get_arch_list())
+    built = [(match[1], int(match[2])) for match in found if match]
+    own = 10 * card.major + card.minor
+    # Machine code runs on later cards of its own generation, and `compute` code on all later ones.
+    if not built or any(
+        number <= own and (kind == "compute" or number // 10 == card.major)
+        for kind, number in built
+    ):
+        return
+    wheel = "cu126" if own < min(number for _, number in built) else "cu130"
+    raise InputError(
+        f"this PyTorch has no kernels for the {card.name} (sm_{own}), only for "
+        f"{listing(torch.cuda.get_arch_list())}. Install a build that has: `{_REINSTALL}{wheel}`. "
+        "Or use --device cpu."
+    )
 
 
 def visible_gpus() -> list[str]:

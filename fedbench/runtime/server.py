@@ -22,6 +22,7 @@ from fedbench.runtime.dispatch import dispatch
 from fedbench.runtime.dissimilarity import dissimilarity
 from fedbench.runtime.experiment import Experiment, environment
 from fedbench.runtime.journal import FACTS, Journal
+from fedbench.runtime.notices import NoticeBoard
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.spool import Spool
 from fedbench.runtime.tracking import Tracker
@@ -67,6 +68,7 @@ class RunServer(Server):
                     return History(), 0.0
                 try:
                     config = self._begin(device, gpu)
+                    self._notices = NoticeBoard(folder, self._console)
                     journal = Journal(folder, config, self._model, self.strategy, self._transport)
                     with Tracker(folder, config, self._console) as self._tracker:
                         return self._run(journal, config, timeout), journal.progress.seconds
@@ -236,6 +238,7 @@ class RunServer(Server):
                 result = getattr(node, method)(ins, timeout=timeout, group_id=server_round)
                 if result.status.code != Code.OK:
                     raise RunError(result.status.message)
+                self._notices.read(result.metrics)
             except Exception as error:
                 client = f"client {self._method.roster.id_of(node)}"
                 if isinstance(error, AbsentError) and self._method.options.min_replies:

@@ -1,6 +1,5 @@
 """How messages reach clients. The server sees Flower's `ClientProxy` in every case."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +13,9 @@ from fedbench.errors import RunError
 from fedbench.files import sync
 from fedbench.messages import Scalar
 from fedbench.parameters import ArrayParameters, arrays_of
+from fedbench.runtime.capacity import Share
 from fedbench.runtime.experiment import Experiment
-from fedbench.runtime.worker import Worker, explained
+from fedbench.runtime.worker import Worker
 from fedbench.storage.bundles import FolderStore
 
 _OK = common.Status(common.Code.OK, "")
@@ -72,13 +72,12 @@ class DirectTransport(Transport, ABC):
 
 
 class InlineTransport(DirectTransport):
-    """Runs every client in this process, one after another."""
+    """Runs every client in this process: one after another, or on the lanes of a GPU."""
 
-    def __init__(self, experiment: Experiment, device: str) -> None:
-        super().__init__(experiment.federation.manifest.num_clients, concurrency=1)
-        self._worker = Worker(experiment, device)
+    def __init__(self, experiment: Experiment, device: str, gpu_share: float = 1.0) -> None:
+        self._worker = Worker(experiment, device, Share.of(experiment, gpu=gpu_share))
         self._store = experiment.folder.client_states
-        self._turn = threading.Lock()  # The handshake asks all clients at once.
+        super().__init__(experiment.federation.manifest.num_clients, self._worker.start())
 
     def call(
         self, method: str, client_id: int, parameters: Parameters, config: dict[str, Scalar]
@@ -87,14 +86,12 @@ class InlineTransport(DirectTransport):
         arrays = [array.view() for array in arrays_of(parameters)]
         for array in arrays:
             array.flags.writeable = False
-        with self._turn, explained():
-            client = self._worker.client(client_id, self._store)
-            if method == "get_properties":
-                return client.get_properties(config)
-            if method == "evaluate":
-                return client.evaluate(arrays, config)
-            upload, num_samples, scalars = client.fit(arrays, config)
-        return ArrayParameters.of(upload), num_samples, scalars
+        answer = self._worker.answer(method, client_id, self._store, arrays, config)
+        return (ArrayParameters.of(answer[0]), *answer[1:]) if method == "fit" else answer
+
+    def close(self) -> None:
+        """End the worker's lanes."""
+        self._worker.close()
 
 
 class _Proxy(ClientProxy):

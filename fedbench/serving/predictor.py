@@ -29,7 +29,7 @@ from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
 from fedbench.registry import builtin_methods
 from fedbench.runtime.process import repeatable
-from fedbench.runtime.resources import resolve_device
+from fedbench.runtime.resources import check_gpu, resolve_device
 from fedbench.storage.deployment import VIEWS, read_deployment, rebuild_head, unsealed
 from fedbench.storage.tensor_files import load_checked
 from fedbench.training.workspace import FEATURE_BATCH, Extractor
@@ -148,7 +148,7 @@ class Predictor:
             raise InputError(f"batch_size {batch_size!r} must be a whole number from 1")
         if not x.shape[0]:
             return torch.zeros(0, dtype=torch.int64)
-        with repeatable(self._stored["threads"], self._device.type):
+        with repeatable(self._stored["threads"], self._device.type, strict=False):
             model, fast = self._running_model(position), self._stored["fast_path"]
             extract = Extractor(model, fast=fast, multilayer=multilayer, batch_size=batch_size)
             samples = Samples(x, np.zeros(x.shape[0], dtype=np.int64), normalisation=normalisation)
@@ -232,6 +232,8 @@ def _find_device(name: str) -> torch.device:
     device = torch.device(resolve_device(kind) + (f":{int(index)}" if index else ""))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    if device.type == "cuda":
+        check_gpu(device)
     return device
 
 

@@ -26,6 +26,7 @@ RECORDED = {
     *("data_path", "data_digest", "data_partition", "data_warning", "target"),
     *("fedbench_version", "python_version", "torch_version", "torchvision_version"),
     *("numpy_version", "flwr_version", "device_name", "cpu_kernels"),
+    *("replay_used", "lanes_used", "replay_note"),
 }
 
 
@@ -125,6 +126,10 @@ class RunFolder:
         self.failure.unlink(missing_ok=True)
         if not self.config.exists():
             write_json(self.config, config)
+
+    def record(self, facts: Mapping[str, Any]) -> None:
+        """Put facts that only the run itself shows into config.json."""
+        write_json(self.config, self.stored_config() | {**facts})
 
     def mark(self, status: str, cause: str) -> None:
         """Say why the run stopped, if the disk still takes it."""

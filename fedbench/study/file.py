@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 #: Where and on what a study runs. These are the same for all its runs.
 MACHINE = (
     *("output_root", "data_root", "device", "device_id", "runtime", "ray_address"),
-    *("workers", "threads", "node_timeout", "quiet"),
+    *("workers", "lanes", "replay", "threads", "node_timeout", "quiet"),
 )
 #: The options of a run that a study says in another way.
 RESERVED = {

@@ -36,6 +36,18 @@ def _scaled(pixels: int, x: Tensor) -> int:
     return max(1, pixels * min(32, *x.shape[2:]) // 32)
 
 
+def equalize(x: Tensor) -> Tensor:
+    """Flatten the histogram of each channel of each image of bytes, as torchvision does.
+
+    It sorts where torchvision counts, since counting on a GPU is not deterministic.
+    """
+    pixels = x.flatten(2).long()
+    darker = torch.searchsorted(pixels.sort().values, pixels.contiguous())
+    step = darker.amax(2, keepdim=True) // 255
+    spread = ((darker + step // 2) // step.clamp_min(1)).clamp_max(255)
+    return torch.where(step > 0, spread, pixels).to(x.dtype).view(x.shape)
+
+
 @dataclass(frozen=True)
 class CropAndFlip:
     """Pad with zeros, crop back to size at (top, left), and perhaps mirror."""
@@ -122,6 +134,6 @@ class Operation:
             "Posterize": lambda: tv.posterize(x, round(m)),
             "Solarize": lambda: tv.solarize(x, m),
             "AutoContrast": lambda: tv.autocontrast(x),
-            "Equalize": lambda: tv.equalize(x),
+            "Equalize": lambda: equalize(x),
         }
         return operations[self.name]()

@@ -1,16 +1,17 @@
 """The one local training loop."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from fedbench.errors import RunError
-from fedbench.training.batches import Rows, on_device
-from fedbench.training.optimizers import Optimizer
+from fedbench.training.batches import Rows
+from fedbench.training.optimizers import SGD, Optimizer
+from fedbench.training.replay.lanes import Lane
+from fedbench.training.steps import ChainStep, EagerStep, Hooks, Loss, ReplayedStep
 
-#: Takes a batch of each column, usually (x, y).
-Loss = Callable[..., Tensor]
+_NO_HOOKS = Hooks()
 
 
 def descend(
@@ -18,24 +19,24 @@ def descend(
     optimizer: Optimizer,
     rows: Rows,
     passes: Iterable[Sequence[Tensor]],
-    after_step: Callable[[], None] = lambda: None,
+    hooks: Hooks = _NO_HOOKS,
+    *,
+    lane: Lane | None = None,
+    replay: bool = False,
 ) -> int:
     """Take one step on `loss` for each batch of indices in each pass, and return their number.
 
-    Only the optimizer's parameters get gradients, so whatever else `loss` uses is frozen.
+    Only the optimizer's parameters get gradients, so whatever else `loss` uses is frozen. With
+    `replay`, the caller vouches that the step may be replayed, and `lane` records it.
     """
-    trained = [parameter for parameter in optimizer.parameters if parameter.requires_grad]
-    steps = 0
+    on_chains = isinstance(optimizer, SGD) and rows.device.type == "cpu"
+    kind = ReplayedStep if replay else ChainStep if on_chains else EagerStep
+    step, steps = kind(loss, optimizer, rows, hooks, lane), 0
     optimizer.zero_grad()
-    with optimizer.during_backward():
+    with step.prepared():
         for batches in passes:
-            losses = []
-            for index in on_device(batches, rows.device):
-                value = loss(*rows[index])
-                optimizer.minimise(value, trained)
-                after_step()
-                losses.append(value.detach())
-            steps += len(losses)
+            losses = step.run(batches)
+            steps += len(batches)
             # Once a pass: reading a loss at every step would make a GPU wait for the host.
             if losses and not torch.stack(losses).isfinite().all():
                 raise RunError(

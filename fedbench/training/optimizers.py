@@ -1,19 +1,14 @@
 """SGD and Adam, in the form that the training loop and a client's state take."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
 from fedbench.messages import Arrays
-from fedbench.models.fast.chain import Backward, postponed
 from fedbench.training.tensors import arrays_from, moved, view
-
-#: Below this many weights, a call of its own costs a kernel more than the cache saves.
-_LARGE = 2**15
 
 
 class Optimizer(ABC):
@@ -31,18 +26,15 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
-        self._apply([p for p in self.parameters if p.grad is not None])
+        self.update([p for p in self.parameters if p.grad is not None])
 
-    def minimise(self, loss: Tensor, trained: list[Tensor]) -> None:
-        """Take one step on `loss`, in those of the parameters that are `trained`."""
-        loss.backward(inputs=trained)  # type: ignore[no-untyped-call]
-        self.step()
-        self.zero_grad()
-
-    @contextmanager
-    def during_backward(self) -> Iterator[None]:
-        """Do what can be done early. The block must make one backward pass for each step."""
-        yield
+    def update(self, parameters: list[Tensor]) -> None:
+        """Update these parameters, each of which has a gradient."""
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        with torch.no_grad():
+            if parameters and self.adjust:
+                self.adjust(parameters, gradients)
+            self._update(parameters, gradients)
 
     @abstractmethod
     def memory(self) -> Arrays:
@@ -56,19 +48,12 @@ class Optimizer(ABC):
         device = self.parameters[0].device if self.parameters else "cpu"
         return moved({name: view(array) for name, array in memory.items()}, device)
 
-    def _apply(self, parameters: list[Tensor]) -> None:
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        with torch.no_grad():
-            if parameters and self.adjust:
-                self.adjust(parameters, gradients)
-            self._update(parameters, gradients)
-
     @abstractmethod
     def _update(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None: ...
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD` without dampening or Nesterov's momentum; to the bit, but for chains."""
+    """`torch.optim.SGD` without dampening or Nesterov's momentum, to the bit."""
 
     def __init__(
         self, parameters: Iterable[Tensor], rate: float, momentum: float = 0, decay: float = 0
@@ -77,54 +62,14 @@ class SGD(Optimizer):
         self.momentum, self.decay = momentum, decay
         #: The momentum of each parameter, from its first step on.
         self.buffers: dict[Tensor, Tensor] = {}
-        self._postponed: list[Backward] = []
-        #: Whether somebody else's hook waits for the gradients.
-        self._watched = False
 
-    def minimise(self, loss: Tensor, trained: list[Tensor]) -> None:
-        """Let a chain take its own step, if its gradient is all there is to its parameters'."""
-        if self._watched:
-            super().minimise(loss, trained)
-            return
-        try:
-            with postponed(self._postponed):
-                loss.backward(inputs=trained)  # type: ignore[no-untyped-call]
-            ours, alone = {*map(id, trained)}, len(self._postponed) == 1 and not self.adjust
-            for chain in self._postponed:
-                if alone and all(p.grad is None and id(p) in ours for p in chain.parameters):
-                    velocities = [*map(self._velocity, chain.parameters)] if self.momentum else None
-                    chain.descend(self.rate, self.momentum, self.decay, velocities)
-                    continue
-                for p, gradient in zip(chain.parameters, chain.gradients(), strict=True):
-                    if id(p) in ours:
-                        p.grad = gradient if p.grad is None else p.grad.add_(gradient)
-        finally:
-            self._postponed.clear()
-        self.step()
-        self.zero_grad()
-
-    def _velocity(self, parameter: Tensor) -> Tensor:
+    def velocity(self, parameter: Tensor) -> Tensor:
+        """Return the momentum of a parameter, laid out in memory as that is. At first it is 0."""
         known = self.buffers.get(parameter)
         if known is None or known.stride() != parameter.stride():
             fresh = self.buffers[parameter] = torch.zeros_like(parameter)
             return fresh if known is None else fresh.copy_(known)
         return known
-
-    @contextmanager
-    def during_backward(self) -> Iterator[None]:
-        """Update large CPU kernels while backward has them in the cache; `step` does the rest."""
-
-        def update(kernel: Tensor) -> None:
-            if not self._postponed:  # Otherwise a part of its gradient may be still to come.
-                self._apply([kernel])
-                kernel.grad = None
-
-        self._watched = any(p._post_accumulate_grad_hooks for p in self.parameters)
-        with ExitStack() as hooks:
-            for p in self.parameters:
-                if p.requires_grad and p.is_cpu and p.ndim == 4 and p.numel() >= _LARGE:
-                    hooks.enter_context(p.register_post_accumulate_grad_hook(update))  # type: ignore[no-untyped-call]
-            yield
 
     def memory(self) -> Arrays:
         """Return the momentum, by the parameters' positions."""
@@ -186,4 +131,9 @@ class Adam(Optimizer):
             self._adam.state[parameter][key] = value
 
     def _update(self, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None:
+        # The fused kernel is the same either way. PyTorch refuses to capture a step without
+        # `capturable`, and warns of an eager step with it.
+        group, on_gpu = self._adam.param_groups[0], self.parameters[0].is_cuda
+        group["capturable"] = on_gpu and torch.cuda.is_current_stream_capturing()
         self._adam.step()
+        group["capturable"] = False

@@ -15,6 +15,7 @@ from fedbench.models.fast.folding import fold
 from fedbench.models.model import Model, Multilayer
 from fedbench.randomness import derive_seed, seeded
 from fedbench.training.batches import Resident
+from fedbench.training.replay.lanes import Lane
 
 #: Fixed, because the batch size can change the rounding of features.
 FEATURE_BATCH = 256
@@ -76,7 +77,16 @@ class Workspace:
         weight = next(model.parameters())
         self.device, self.dtype = weight.device, weight.dtype
         self._fast = fast
-        self._last: tuple[bool, list[Tensor], Extractor] | None = None
+        #: The lane that it belongs to, if its worker has lanes.
+        self.lane: Lane | None = None
+        #: The last extractor, if any, with its `multilayer` and weights. Lanes share this list.
+        self._last: list[tuple[bool, list[Tensor], Extractor]] = []
+
+    def for_lane(self, lane: Lane) -> "Workspace":
+        """Return a workspace with a model of its own, which shares the features computed here."""
+        other = Workspace(self.initial, fast=self._fast)
+        other.lane, other._last = lane, self._last
+        return other
 
     def frozen(
         self, backbone: nn.Module, fixed: Samples | None
@@ -101,10 +111,12 @@ class Workspace:
         if not self._fast:
             return Extractor(self.model, fast=False, multilayer=multilayer)
         weights, last = list(self.model.base.state_dict().values()), self._last
-        if last is None or last[0] != multilayer or not _equal(weights, last[1]):
+        if not last or last[0][0] != multilayer or not _equal(weights, last[0][1]):
             extractor = Extractor(self.model, fast=True, multilayer=multilayer)
-            last = self._last = multilayer, [tensor.clone() for tensor in weights], extractor
-        return last[2]
+            last[:] = [(multilayer, [tensor.clone() for tensor in weights], extractor)]
+            if self.device.type == "cuda":  # Other lanes will read it on their own streams.
+                torch.cuda.current_stream(self.device).synchronize()
+        return last[0][2]
 
 
 def _equal(ours: list[Tensor], theirs: list[Tensor]) -> bool:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from torchvision import transforms
+from torchvision.transforms import functional
 
 from fedbench import Samples
 from fedbench.clients.fedyoyo import class_centres, distillation, on_bytes
@@ -13,7 +14,8 @@ from fedbench.data.samples import Normalisation
 from fedbench.data.sources import fedrs
 from fedbench.models.architectures import build_model
 from fedbench.strategies import FedAvg, FedYoYo
-from fedbench.training.augment import CropAndFlip, Cutout, Operation
+from fedbench.training.augment import CropAndFlip, Cutout, Operation, equalize
+from fedbench.training.replay.tape import Tape
 from tests.methods.rounds import (
     Site,
     assert_close,
@@ -41,7 +43,7 @@ def loss_on_logits(weak, strong, counts, estimate, store, step=0, **options):
     download["counts"] = {"effective": np.array(estimate, dtype=float)}
     client, loss = site.loss(download, step)
     client.views = lambda _: (weak, strong)
-    return client, lambda y: loss(None, torch.tensor(y))
+    return client, lambda y: loss(*client.both_views(None, torch.tensor(y)))
 
 
 @cases("fedyoyo", "loss_first_step", "loss_late_step", "loss_no_teacher")
@@ -78,7 +80,7 @@ def test_effective_counts(case, tmp_path, monkeypatch):
     given = case["inputs"]
     z, y, c = given["Z"], given["y"], given["num_classes"]
     first, second = given["pass1_batches"], given["pass2_batches"]
-    monkeypatch.setattr(FedYoYo.client, "train", lambda *_: None)
+    monkeypatch.setattr(FedYoYo.client, "train", lambda *_, **__: None)
     e = counted(z, y, c, tmp_path, [first, second], batch_size=len(first[0]))
     centres = class_centres(leaf(z), torch.tensor(y), c, torch.tensor(first))
     check_all(case, {"centres": centres, "e": e})
@@ -274,7 +276,7 @@ def test_the_estimate_stays_finite_and_at_least_one():
 
 
 def test_each_batch_that_holds_a_class_adds_at_least_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(FedYoYo.client, "train", lambda *_: None)
+    monkeypatch.setattr(FedYoYo.client, "train", lambda *_, **__: None)
     z, y = np.random.default_rng(0).normal(size=(12, 5)), [0, 0, 0, 1] * 2 + [0, 0, 0, 3]
     batches = np.arange(12).reshape(3, 4).tolist()
     e = counted(z, y, 4, tmp_path, [batches, batches], batch_size=4)
@@ -286,3 +288,13 @@ def test_it_predicts_with_raw_logits(tmp_path):
     (ours, download), (fedavg, _) = (cnn_site(m, [0, 0, 1], tmp_path) for m in (FedYoYo, FedAvg))
     download["counts"] = {"effective": np.array([90.0, 5, 3, 1])}
     np.testing.assert_array_equal(*(s.logits(download, ours.train.x) for s in (ours, fedavg)))
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 32, 32), (2, 1, 8, 8), (3, 3, 17, 40)])
+def test_equalize_gives_torchvisions_bytes_and_can_be_recorded(shape):
+    generator = torch.Generator().manual_seed(0)
+    for levels in (1, 2, 5, 40, 256):
+        x = (torch.rand(shape, generator=generator) ** 3 * levels).to(torch.uint8)
+        for images in (x, 255 - x, x.transpose(2, 3)):
+            assert torch.equal(equalize(images), functional.equalize(images))
+    assert len(Tape(lambda: Operation("Equalize", 0)(x)))  # It reads no value.

@@ -1,0 +1,63 @@
+"""A run that its caller takes through its rounds, in order to time them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from flwr.server.client_proxy import ClientProxy
+
+from fedbench.messages import TRAIN
+from fedbench.runtime.console import Console
+from fedbench.runtime.dispatch import dispatch
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.notices import Notice
+from fedbench.runtime.transport import InlineTransport
+
+
+class Stepped:
+    """A run in this process, one exchange at a time, that writes only clients' states."""
+
+    def __init__(self, device: str, /, **options: Any) -> None:
+        experiment = Experiment.load([*options.items()], Console(quiet=True))
+        self.strategy = experiment.strategy(experiment.model(with_backbone=True))
+        #: What the worker last said of how it takes steps.
+        self.notice = Notice()
+        self._done = 0
+        self._transport = InlineTransport(experiment, device)
+        self._parameters = self.strategy.initialize_parameters(self._transport.manager)
+
+    def train(self) -> None:
+        """Make the exchanges up to and including the next training round."""
+        while self._exchange() != TRAIN:
+            pass
+
+    def finish(self) -> None:
+        """Make those that are left."""
+        while self._done < self.strategy.num_rounds:
+            self._exchange()
+
+    def evaluate(self) -> None:
+        """Make the final evaluation."""
+        last = self.strategy.num_rounds
+        calls = self.strategy.configure_evaluate(last, self._parameters, self._transport.manager)
+        self.strategy.aggregate_evaluate(last, self._ask("evaluate", calls), [])
+
+    def close(self) -> None:
+        """End the worker's lanes."""
+        self._transport.close()
+
+    def _exchange(self) -> str:
+        self._done += 1
+        calls = self.strategy.configure_fit(self._done, self._parameters, self._transport.manager)
+        if results := self._ask("fit", calls):
+            self.strategy.aggregate_fit(self._done, results, [])
+        return self.strategy.strategy.exchange(self._done).phase
+
+    def _ask(
+        self, method: str, calls: Sequence[tuple[ClientProxy, Any]]
+    ) -> list[tuple[ClientProxy, Any]]:
+        asking = [partial(getattr(node, method), ins, None, None) for node, ins in calls]
+        results = dispatch(asking, self._transport.concurrency)
+        for result in results:
+            self.notice = Notice.take_from(result.metrics)
+        return [(node, result) for (node, _), result in zip(calls, results, strict=True)]

@@ -1,0 +1,116 @@
+"""How many clients a GPU can serve at once: its workers, and the lanes of each."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedbench.models.model import Model, trace
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.resources import Allocation
+from fedbench.training.replay.marks import model_obstacle, unmarked
+from fedbench.training.workspace import FEATURE_BATCH
+
+#: A process's CUDA context.
+_CONTEXT = 2**30
+#: What cuDNN and cuBLAS keep for each stream.
+_LIBRARIES = 2**27
+#: Of the weights: the trained ones, gradients, moments, teachers, and copies on their way.
+_COPIES = 10
+#: The share of a GPU's memory that workers may plan with.
+_USABLE = 0.95
+#: The most lanes of a worker unless `--lanes` says otherwise, on a GPU and with the tape.
+_GPU_LANES, _TAPE_LANES = 20, 3
+#: Processes take turns on a GPU, so more of them would not help. With two, one can run Python
+#: while the other has the GPU.
+_REPLAYING_PER_GPU = 2
+
+
+@dataclass(frozen=True)
+class Share:
+    """What falls to one worker: so many of a round's clients, and a fraction of its GPU."""
+
+    clients: int
+    gpu: float = 1.0
+
+    @classmethod
+    def of(cls, experiment: Experiment, workers: int = 1, gpu: float = 1.0) -> "Share":
+        """Return the share of one of so many workers."""
+        return cls(math.ceil(clients_per_round(experiment) / workers), gpu)
+
+
+def clients_per_round(experiment: Experiment) -> int:
+    """Return how many clients a training round samples."""
+    sampling, num_clients = experiment.job.strategy, experiment.federation.manifest.num_clients
+    return sampling.clients_per_round or max(1, int(num_clients * sampling.join_ratio))
+
+
+def can_have_lanes(experiment: Experiment, device: str) -> bool:
+    """Whether the run takes steps on a GPU, or on the tape that stands in for one."""
+    trains = experiment.backbone is None and not experiment.federation.manifest.sparse
+    return trains and (device == "cuda" or experiment.job.run.replay == "tape")
+
+
+def replay_obstacle(experiment: Experiment, model: Model) -> str | None:
+    """Say why the method's steps cannot be replayed, as far as that shows before the run."""
+    return unmarked(getattr(experiment.job.method.client, "loss", None)) or model_obstacle(model)
+
+
+def will_replay(experiment: Experiment, model: Model, device: str) -> bool:
+    """Whether workers on this kind of device replay steps, provided that their self-test passes."""
+    asked = bool(experiment.job.run.replay) and can_have_lanes(experiment, device)
+    return asked and replay_obstacle(experiment, model) is None
+
+
+def count_lanes(
+    experiment: Experiment, model: Model, device: str, share: Share, gpu_memory: int = 0
+) -> int:
+    """Return the lanes of a worker. Without `gpu_memory`, return the most that it may have."""
+    if not can_have_lanes(experiment, device):
+        return 1
+    if experiment.job.run.lanes or not will_replay(experiment, model, device):
+        return experiment.job.run.lanes or 1
+    most = min(share.clients, _GPU_LANES if device == "cuda" else _TAPE_LANES)
+    if not gpu_memory:
+        return most
+    room = _USABLE * gpu_memory * share.gpu - _CONTEXT
+    return max(1, min(most, int(room / lane_bytes(experiment, model))))
+
+
+def count_workers(experiment: Experiment, model: Model, allocation: Allocation) -> int:
+    """Return the workers of a run on Ray, each of which may have lanes."""
+    options = experiment.job.run
+    if options.workers or not allocation.gpus or not will_replay(experiment, model, "cuda"):
+        return count_single_workers(experiment, model, allocation)
+    gpus, clients, each = len(allocation.gpus), clients_per_round(experiment), _REPLAYING_PER_GPU
+    # A second process is not worth the lanes that its memory would cost.
+    lanes = options.lanes or min(math.ceil(clients / (each * gpus)), _GPU_LANES)
+    need = each * (_CONTEXT + lanes * lane_bytes(experiment, model))
+    if allocation.gpu_memory and need > _USABLE * allocation.gpu_memory:
+        each = 1
+    return min(max(gpus, min(each * gpus, allocation.cores // options.threads)), clients)
+
+
+def count_single_workers(experiment: Experiment, model: Model, allocation: Allocation) -> int:
+    """Return the workers of a run, if each serves one client at a time."""
+    options, need = experiment.job.run, None
+    if allocation.gpu_memory:
+        need = int((_CONTEXT + (options.lanes or 1) * lane_bytes(experiment, model)) / _USABLE)
+    return allocation.workers(options, experiment.federation.manifest.num_clients, need)
+
+
+def lane_bytes(experiment: Experiment, model: Model) -> int:
+    """Estimate the GPU memory of one lane, from one blank input's way through the model."""
+    manifest, job = experiment.federation.manifest, experiment.job
+    leaves = [layer for layer in model.modules() if not [*layer.children()]]
+    outputs = [y for _, _, y in trace(model, manifest.input_shape, leaves)]
+    sample = math.prod(manifest.input_shape) * torch.float32.itemsize
+    maps = [sample, *(y.nbytes for y in outputs if isinstance(y, Tensor))]
+    # A step keeps every map, of up to three views; evaluation keeps a few at a time.
+    step, evaluation = 3 * job.client.batch_size * sum(maps), 3 * FEATURE_BATCH * max(maps)
+    sizes = [sum(counts) for counts in manifest.train_counts]
+    shard = (sum if job.method.client.pools_data else max)(sizes) * sample
+    weights = _COPIES * sum(parameter.nbytes for parameter in model.parameters())
+    # A graph has memory of its own, beside that of the eager steps and of evaluation.
+    return _LIBRARIES + weights + step + max(step, evaluation) + shard

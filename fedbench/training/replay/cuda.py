@@ -1,0 +1,82 @@
+"""A lane on a GPU: its own stream, random generator and memory pool for CUDA graphs."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+
+from fedbench.training.replay.lanes import Graph, Lane
+
+
+class CudaLane(Lane):
+    """Make it in the thread that will use it: from then on, that thread computes on its stream."""
+
+    def __init__(self, lock: threading.Lock, device: torch.device, *, replays: bool) -> None:
+        super().__init__(lock, replays=replays)
+        with lock:
+            torch.cuda.set_device(device)
+            self._device = device
+            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            torch.cuda.set_stream(self._stream)
+            self._default_generator = torch.cuda.default_generators[device.index]
+            # Graphs that shared a generator would race on its offset.
+            self._held_generator = self._default_generator.clone_state()
+        self._pool_owner: torch.cuda.CUDAGraph | None = None
+
+    def record(self, step: Callable[[], None]) -> Graph:
+        """Capture `step` as a CUDA graph. Reset it before this lane warms up for another one.
+
+        Resetting a graph frees cuBLAS's workspace for its stream, even if a newer graph uses that
+        (pytorch/pytorch issue 193402). So a lane never has two graphs of steps at once, and a tiny
+        graph that is never replayed keeps its memory pool alive between them.
+        """
+        if self._pool_owner is None:
+            scratch = torch.zeros(1, device=self._device)
+            self._pool_owner = _capture(lambda: scratch.add_(1), pool=None)
+        return _capture(step, self._pool_owner.pool())
+
+    def close(self) -> None:
+        """Give the pool back."""
+        if self._pool_owner is not None:
+            self._pool_owner.reset()
+            self._pool_owner = None
+
+    def _synchronize(self) -> None:
+        # An event, because waiting for the stream itself is an error while another lane captures.
+        self._stream.record_event().synchronize()
+
+    def _swap_generators(self) -> None:
+        super()._swap_generators()
+        held = self._held_generator
+        self._held_generator = self._default_generator.graphsafe_get_state()
+        self._default_generator.graphsafe_set_state(held)
+
+
+def _capture(work: Callable[[], object], pool: object) -> torch.cuda.CUDAGraph:
+    """Do without `torch.cuda.graph`, which waits for all streams and empties the memory cache."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        with _refusing_to_wait():
+            work()
+    except BaseException:
+        with suppress(RuntimeError):  # The first error says why the capture is invalid.
+            graph.capture_end()
+        graph.reset()
+        raise
+    graph.capture_end()
+    return graph
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Let PyTorch refuse a read such as `.item()` before it reaches CUDA and spoils the capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # It calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
