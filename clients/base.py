@@ -18,7 +18,7 @@ from fedbench.config import options_class
 from fedbench.data.samples import ClientData, Samples
 from fedbench.errors import RunError
 from fedbench.heads import Heads
-from fedbench.messages import DISSIMILARITY, EVALUATE, Array, Bundle, Key, Scalar
+from fedbench.messages import DISSIMILARITY, EVALUATE, TRAIN, Array, Bundle, Key, Scalar
 from fedbench.models.model import Model, as_model
 from fedbench.randomness import derive_seed, seeded
 from fedbench.scoring import gradient, score
@@ -192,7 +192,7 @@ class Client(NumPyClient):
             indexed: whether the loss also gets the samples' positions.
             after_step: runs after each update, as part of the step.
             transform: turns each batch (x, y) into the one that the loss gets. It runs in Python
-                even where steps are replayed, so it may draw on the CPU.
+                even where steps are replayed. The loss gets each item of its result as a tensor.
             observe: runs after each step, always in Python. It may count and append, but must
                 not change what the next step does.
             purpose: names the generator that shuffles the samples.
@@ -207,7 +207,7 @@ class Client(NumPyClient):
         self.steps_taken += descend(loss, optimizer, rows, passes, hooks, lane=lane, replay=replay)
 
     def _may_replay(self, epochs: int, *parts_of_a_step: object) -> bool:
-        lane = self._workspace.lane
+        lane, self._has_called_train = self._workspace.lane, True
         full_batches = epochs * (len(self.data.train) // self.options.batch_size)
         if lane is None or not lane.replays or full_batches < _FEWEST_TO_REPLAY:
             return False
@@ -255,6 +255,8 @@ class Client(NumPyClient):
             raise RunError(f"{type(self).__name__} has no phase {phase!r}")
         with self._serving(download):
             arrays, scalars = handler(download).pack()
+            if phase == TRAIN:
+                self._note_own_loop()
             if (state := self._state.updated()) is not None:
                 keep = {str(config[Key.LOAD]), str(config[Key.KEEP])}
                 self._store.save(self.client_id, str(config[Key.SAVE]), state, keep)
@@ -273,6 +275,12 @@ class Client(NumPyClient):
         # Flower lets `evaluate` return no arrays.
         rows: dict[str, Scalar] = {key: row.astype("<i8").tobytes() for key, row in counts.items()}
         return loss, len(self.data.train), rows | scalars
+
+    def _note_own_loop(self) -> None:
+        """Tell the lane if a client with enough samples has trained without `train`."""
+        lane, enough = self._workspace.lane, len(self.data.train) > self.options.batch_size
+        if lane and lane.replays and enough and not self._has_called_train:
+            lane.obstacle = f"{type(self).__name__} does not take its steps with `train`"
 
     def _export(self, download: Bundle) -> tuple[list[Array], int, dict[str, Scalar]]:
         """Answer an evaluation's message with the predictor itself. No strategy asks for this."""
@@ -298,6 +306,7 @@ class Client(NumPyClient):
         self._generators: dict[str, torch.Generator] = {}
         #: The training steps that it has taken for this message.
         self.steps_taken = 0
+        self._has_called_train = False
         options = self.options
         if Key.WORK in self._orders:  # A straggler manages 1 to E − 1 of its E epochs.
             epochs = 1 + int(float(self._orders[Key.WORK]) * (options.local_epochs - 1))

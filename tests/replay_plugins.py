@@ -7,6 +7,7 @@ import random
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy, one_hot
 
 import fedbench
 from fedbench import option, replayable
@@ -32,7 +33,8 @@ class HabitClient(FedAvgClient):
 
     def local_update(self, download):
         self.calls, self.seen, self.mean = 0, [], self.tensor(torch.zeros(()))
-        self.ticks = itertools.count()
+        self.ticks, self.turns = itertools.count(), itertools.cycle([1, 2, 3])
+        self.table, self.model.calls = dict.fromkeys(range(100), self.mean), 0
         super().local_update(download)
 
     @replayable
@@ -44,6 +46,14 @@ class HabitClient(FedAvgClient):
             case "counts in its class":
                 type(self).everybody += 1
             case "counts unseen":
+                return loss / next(self.turns)
+            case "counts on the model":
+                self.model.calls += 1
+            case "replaces data":
+                self.model.head.bias.data = self.model.head.bias.data.clamp(-1, 1)
+            case "replaces an item":
+                self.table[0] = loss.detach()
+            case "iterates":
                 return loss / (1 + next(self.ticks))
             case "appends":
                 self.seen.append(loss.detach())
@@ -69,7 +79,7 @@ class HabitClient(FedAvgClient):
                 return loss * np.random.uniform(1, 1)
             case "draws with Python":
                 return loss * random.uniform(1, 1)
-        self.total.lerp_(loss.detach(), 0.1)
+        self.total.lerp_(loss.detach() * one_hot(y, self.num_classes)[:, 0].sum(), 0.1)
         return loss / (1 + self.total.clone()) * (0.5 + torch.rand((), device=x.device))
 
 
@@ -100,6 +110,55 @@ class ScheduleClient(FedAvgClient):
 
 class Schedule(FedAvg):
     client = ScheduleClient
+
+
+class ObservingClient(FedAvgClient):
+    def local_update(self, download):
+        optimizer = self.optimizer("model", self.trainable())
+
+        def decay():
+            optimizer.rate *= 0.9
+
+        self.train(self.loss, optimizer, self.options.local_epochs, observe=decay)
+
+
+class Observing(FedAvg):
+    client = ObservingClient
+
+
+class MixupClient(FedAvgClient):
+    """Seeds the global generators itself, and hands its loss a number."""
+
+    def local_update(self, download):
+        for seed in (np.random.seed, random.seed):
+            seed(100 * self.step + self.client_id)
+
+        def mix(x, y):
+            share = np.random.beta(1, 1) * random.random()
+            return torch.lerp(x.flip(0), x, share), y, share
+
+        @replayable
+        def loss(x, y, share):
+            z = self.model(x)
+            return share * cross_entropy(z, y) + (1 - share) * cross_entropy(z, y.flip(0))
+
+        self.train(loss, self.optimizer("model", self.trainable()), 1, transform=mix)
+
+
+class Mixup(FedAvg):
+    client = MixupClient
+
+
+class OwnLoopClient(FedAvgClient):
+    def local_update(self, download):
+        self.model.train()
+        self.loss(*self.rows()[:]).backward()
+        self.optimizer("model", self.trainable()).step()
+        self.model.zero_grad()
+
+
+class OwnLoop(FedAvg):
+    client = OwnLoopClient
 
 
 class SpoilingClient(FedAvgClient):
@@ -157,6 +216,13 @@ def marked(input_shape, num_classes):
 
 def annealed(input_shape, num_classes):
     return _around(Annealed(), input_shape, num_classes)
+
+
+def deadly(input_shape, num_classes):
+    """In a worker, a replay ends the process."""
+    if os.getpid() != int(os.environ["FEDBENCH_TEST_DRIVER"]):
+        Tape.replay = lambda _: os._exit(1)
+    return marked(input_shape, num_classes)
 
 
 def with_dropout(input_shape, num_classes):

@@ -3,6 +3,8 @@
 import os
 import threading
 import time
+import warnings
+import weakref
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -84,7 +86,7 @@ def test_workers_in_other_processes(trials, runtime, lanes):
 
 
 @pytest.mark.slow
-def test_a_worker_that_dies_with_several_clients_is_replaced_once(trials, tmp_path):
+def test_a_worker_that_dies_with_several_clients_is_replaced(trials, tmp_path):
     (fuses := tmp_path / "fuses").mkdir()
     (fuses / "one").touch()
     method = {"algorithm": "tests.plugins:Faulty", "fault": "die", "fuses": str(fuses)}
@@ -126,22 +128,64 @@ def test_the_self_test_finds_a_tape_that_errs(
     assert_same_run(result.path, baseline)
 
 
-@pytest.mark.parametrize("error", [RuntimeError("a launch failed"), torch.OutOfMemoryError("OOM")])
-def test_a_failure_in_mid_run_loses_no_step(trials, error, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("error", "said"), [(RuntimeError, "no launch"), (torch.OutOfMemoryError, "fewer --lanes")]
+)
+def test_a_failure_in_mid_run_loses_no_step(trials, error, said, monkeypatch, capsys):
     baseline, replay, calls = trials.baseline, Tape.replay, []
 
     def fails_late(tape):
         calls.append(1)
         if len(calls) >= 80:
-            raise error
+            raise error("no launch")
         replay(tape)
 
     monkeypatch.setattr(Tape, "replay", fails_late)
     result = trials.run(replay="tape")
     assert used(result)[:2] == (True, 3)
-    assert str(error) in used(result)[2]
-    assert capsys.readouterr().err.count("trains eagerly on one lane") == 1
+    assert said in used(result)[2]
+    assert capsys.readouterr().err.count("goes on without replay") == 1
     assert_same_run(result.path, baseline)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+def test_a_lanes_memory_is_free_before_its_client_starts_again(trials, error, monkeypatch):
+    models, alive, receive = [], [], FedAvgClient.receive
+
+    def crowded(self, download):
+        if self._workspace.lane.replays:
+            models.append(weakref.ref(self.model))
+            raise error("CUBLAS_STATUS_ALLOC_FAILED")
+        alive.extend(model for model in models if model())
+        receive(self, download)
+
+    monkeypatch.setattr(FedAvgClient, "receive", crowded)
+    assert used(trials.run(replay="tape", lanes=1))[2].startswith("gave up")
+    assert (len(models), alive) == (1, [])
+
+
+def test_a_lane_keeps_numpys_and_pythons_generators_too(trials):
+    eager, lanes = (trials.run(algorithm=f"{PLUGINS}:Mixup", replay=how) for how in (False, "tape"))
+    assert used(lanes) == (True, 3, None)
+    assert_same_run(lanes.path, eager.path)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_in_its_self_test_starts_again_without_replay(trials, monkeypatch):
+    monkeypatch.setenv("FEDBENCH_TEST_DRIVER", str(os.getpid()))
+    result = trials.run(model=f"{PLUGINS}:deadly", replay="tape", runtime="ray", workers=1)
+    assert used(result)[:2] == (False, 1)
+    assert "died as it started" in used(result)[2]
+
+
+def test_a_warning_before_a_failure_is_not_lost(trials, monkeypatch):
+    def fails(*_):
+        warnings.warn("a hint", stacklevel=1)
+        raise KeyError
+
+    monkeypatch.setattr(FedAvgClient, "receive", fails)
+    with pytest.raises(fedbench.RunError, match=r"a hint \(UserWarning at .*test_lanes.py:\d+"):
+        trials.run()
 
 
 def test_a_methods_own_error_is_not_taken_for_one_of_replay(trials, tmp_path, capsys):
@@ -149,7 +193,7 @@ def test_a_methods_own_error_is_not_taken_for_one_of_replay(trials, tmp_path, ca
     fault = {"algorithm": "tests.plugins:Faulty", "fault": "raise", "fuses": str(tmp_path)}
     with pytest.raises(fedbench.RunError, match="client 3: KeyError"):
         trials.run(**fault, replay="tape", lanes=3)
-    assert "trains eagerly" not in capsys.readouterr().err
+    assert "goes on without replay" not in capsys.readouterr().err
 
 
 def test_an_inline_run_with_a_spoiled_device_says_how_to_go_on(trials, monkeypatch):
@@ -168,7 +212,7 @@ def test_on_ray_a_spoiled_worker_starts_again_without_replay(trials, monkeypatch
     monkeypatch.setenv("FEDBENCH_TEST_DRIVER", str(os.getpid()))
     result = trials.run(algorithm=f"{PLUGINS}:Spoiling", replay="tape", runtime="ray", workers=2)
     assert "an illegal memory access" in used(result)[2]
-    assert capsys.readouterr().err.count("trains eagerly on one lane") == 1
+    assert capsys.readouterr().err.count("goes on without replay") == 1
     assert_same_run(result.path, trials.baseline)
 
 
@@ -205,7 +249,7 @@ def test_lanes_on_a_cpu_draw_a_warning(trials, capsys):
 
 def test_a_cuda_lanes_calls_against_the_signatures_of_pytorch(monkeypatch):
     """No GPU runs here. It shows the order of the calls, and that PyTorch would accept them."""
-    graphs, modes, states, real = [], ["default"], ["the process's"], torch.cuda.CUDAGraph
+    graphs, states, real = [], ["the process's"], torch.cuda.CUDAGraph
     generator = SimpleNamespace(
         clone_state=lambda: "the lane's",
         graphsafe_get_state=lambda: states[-1],
@@ -220,23 +264,21 @@ def test_a_cuda_lanes_calls_against_the_signatures_of_pytorch(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", new_graph)
     monkeypatch.setattr(torch.cuda, "default_generators", [generator])
-    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
     lane, seen = CudaLane(threading.Lock(), torch.device("cpu", 0), replays=True), []
     with lane.turn():
-        graph = lane.record(lambda: seen.append((modes[-1], states[-1])))
+        graph = lane.record(lambda: seen.append(states[-1]))
         with lane.aside():
-            seen.append((modes[-1], states[-1]))
+            seen.append(states[-1])
         with pytest.raises(RuntimeError, match="not permitted"):
             lane.record(raises)
     lane.close()
-    assert seen == [("error", "the lane's"), ("default", "the process's")]
+    assert seen == ["the lane's", "the process's"]
     owner, first, failed = graphs
     assert first is graph
     first.capture_begin.assert_called_once_with(owner.pool(), capture_error_mode="thread_local")
     assert [call[0] for call in failed.method_calls] == ["capture_begin", "capture_end", "reset"]
     owner.reset.assert_called_once_with()
-    assert (modes[-1], states[-1]) == ("default", "the process's")
+    assert states[-1] == "the process's"
 
 
 @pytest.mark.gpu

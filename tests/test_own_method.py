@@ -66,7 +66,7 @@ def test_the_example_is_short_and_its_options_are_flags(here, options, run, caps
 def test_the_example_keeps_the_contract(here, capsys):
     assert main(["check", "my_method:Steady", "--runtime", "inline", "--pull", "0.05"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines] == ["ok"] * 9 + ["my_method:Steady"]
+    assert [line.split()[0] for line in lines] == ["ok"] * 10 + ["my_method:Steady"]
 
 
 @pytest.mark.slow

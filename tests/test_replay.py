@@ -132,6 +132,10 @@ def test_a_loss_that_is_not_finite_stops_a_replayed_run(tmp_path):
         ("counts", "counts in Python: self.calls goes from 1 to 2"),
         ("counts in its class", "counts in Python: HabitClient.everybody"),
         ("counts unseen", "models differ.*something in Python"),
+        ("counts on the model", "assigns to a part of self.model"),
+        ("replaces data", "a tensor's .data"),
+        ("replaces an item", "assigns to a part of self.table"),
+        ("iterates", "takes the next item of self.ticks"),
         ("appends", "appends to self.seen"),
         ("appends to a global", "appends to CALLS"),
         ("rebinds", "assigns a new object to self.mean"),
@@ -158,7 +162,7 @@ def test_a_wrongly_marked_loss_fails_the_check_with_the_cause(habit, cause, tmp_
 def test_a_wrong_mark_costs_a_run_only_time(options, device, tmp_path, capsys):
     config = both_ways(Trials(f"{PLUGINS}:Habit", tmp_path, {}), device, **options)
     assert config["replay_note"].startswith("gave up")
-    assert capsys.readouterr().err.count("trains eagerly on one lane") == 1
+    assert capsys.readouterr().err.count("goes on without replay") == 1
 
 
 @pytest.mark.parametrize(
@@ -166,6 +170,7 @@ def test_a_wrong_mark_costs_a_run_only_time(options, device, tmp_path, capsys):
     [
         ("Override", {}, ["OverrideClient.loss is not marked", "would pass this check"]),
         ("Override", {"habit": "appends"}, ["cannot be marked", "appends to self.seen"]),
+        ("OwnLoop", {}, ["does not take its steps with `train`", "would not help"]),
         ("Schedule", {}, ["decay is not marked", "optimizer.rate goes from"]),
         ("Habit", {"model": f"{PLUGINS}:gated"}, ["class Gate is not marked", "would pass"]),
     ],
@@ -173,7 +178,13 @@ def test_a_wrong_mark_costs_a_run_only_time(options, device, tmp_path, capsys):
 def test_unmarked_code_passes_and_is_told_what_it_would_gain(method, given, said, tmp_path, capsys):
     advice = checks.replay(Trials(f"{PLUGINS}:{method}", tmp_path, {"model": "mlp"} | given))
     assert all(words in advice for words in [*said, "a step is one launch"]), advice
-    assert capsys.readouterr().err.count("steps are not replayed") == 1
+    runs = 2 if method == "OwnLoop" else 1  # Its trial with the mark is not replayed either.
+    assert capsys.readouterr().err.count("steps are not replayed") == runs
+
+
+def test_a_rate_that_changes_between_steps_fails_the_check(tmp_path):
+    with pytest.raises(BreachError, match="rate changes within a `train` call"):
+        checks.replay(Trials(f"{PLUGINS}:Observing", tmp_path, {"model": "mlp"}))
 
 
 def test_the_mark_is_not_inherited():
@@ -215,6 +226,7 @@ def test_what_keeps_a_model_from_being_replayed():
     hooked.register_forward_hook(lambda *_: None)
     watched.bias.register_hook(lambda _: None)
     assert model_obstacle(Block()) is None
+    assert model_obstacle(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))) is None
     assert model_obstacle(accelerate(build_model("ResNet18", (3, 8, 8), 4, 1), (3, 8, 8))) is None
     assert "Derived is not marked" in model_obstacle(nn.Sequential(Derived()))
     assert model_obstacle(nn.Sequential(hooked)) == "model.0 has a hook"

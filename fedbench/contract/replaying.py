@@ -60,7 +60,7 @@ def _compare(trials: Trials, options: dict[str, Any], eager: Path) -> str | None
     except BreachError as error:
         raise BreachError(
             f"{error}. Either marked code does something in Python that a replay leaves out, or "
-            "clients share a variable."
+            "`transform` or `observe` changes what a step reads, or clients share a variable."
         ) from None
     return note
 
@@ -80,12 +80,14 @@ def _gain(trials: Trials, options: dict[str, Any], eager: Path) -> str:
         try:
             rest = _compare(trials, options, eager)
             verdict = (
-                f"Also, {rest}." if rest else "With the mark, it would pass this check as it is."
+                f"The mark alone would not help, as {rest}."
+                if rest
+                else "With the mark, it would pass this check as it is."
             )
         except BreachError as error:
             verdict = f"It cannot be marked as it is: {error}"
-    operations = f"about {sizes[-1]} operations" if sizes else "operations"
+    operations = f"about {sizes[-1]} operations" if sizes else "every operation"
     return (
-        f"So on a GPU, Python launches a step's {operations} one by one, a client at a time.\n"
+        f"So on a GPU, Python launches {operations} for each step, one client at a time.\n"
         f"Replayed, a step is one launch, and several clients train at once.\n{verdict}"
     )

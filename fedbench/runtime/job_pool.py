@@ -114,7 +114,8 @@ class _Worker:
     def run(self, task: Task, changes: dict[str, Any], gpu_share: float) -> str | None:
         cause = _execute(task, changes, gpu_share)
         gc.collect()
-        torch.cuda.empty_cache()
+        if cause is None:  # After an error of CUDA's, this would raise another.
+            torch.cuda.empty_cache()
         return cause
 
 
@@ -160,8 +161,8 @@ class RayPool(JobPool):
         self._running: dict[Any, _Running] = {}
         #: By the job that a worker had; None counts those in a row that died while starting.
         self._deaths: Counter[Task | None] = Counter()
-        #: Whether replay has broken a worker's GPU. Jobs then start without it.
-        self._spoiled = False
+        #: The jobs whose replayed steps have broken a worker's GPU.
+        self._spoiling: set[Task] = set()
 
     def next_outcome(self) -> tuple[Task, str | None]:
         """Keep the workers busy until a job ends. A job whose worker dies is resumed on another."""
@@ -221,7 +222,8 @@ class RayPool(JobPool):
             changes |= {"runtime": "inline", "ray_address": None, "workers": None}
         else:
             changes |= {"runtime": "ray", "workers": width}
-        if self._spoiled:
+        # An error of CUDA's can also end a process outright, so a last attempt is without replay.
+        if task in self._spoiling or self._deaths[task] == RETRIES:
             changes |= {"replay": False, "lanes": 1}
         now, share = time.monotonic(), self._allocation.gpu_share(self._size)
         answer = actor.run.remote(task, changes, share)
@@ -247,9 +249,9 @@ class RayPool(JobPool):
             self._ray.kill(job.actor)
             return self._after_a_death(job.task, str(error).strip().splitlines()[0])
         if cause is not None and SPOILED in cause:
-            self._say(f"replay broke the worker of {job.task.name}; jobs now start without it")
+            self._say(f"replay broke the worker of {job.task.name}; it goes on without replay")
             self._ray.kill(job.actor)
-            self._spoiled = True
+            self._spoiling.add(job.task)
             self.submit(job.task, first=True)
             return None
         # After a failure, such as one of CUDA's, the process may be of no more use.

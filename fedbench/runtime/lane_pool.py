@@ -1,5 +1,6 @@
 """The threads behind a worker's lanes."""
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -14,6 +15,9 @@ from fedbench.training.replay.tape import TapeLane
 from fedbench.training.workspace import Workspace
 
 T = TypeVar("T")
+
+#: The seconds after which a user is told why lanes have not yet ended.
+_PATIENCE = 2
 
 
 class LanePool:
@@ -45,10 +49,17 @@ class LanePool:
         self.closed = True
         for lane in self.lanes:
             lane.stopped = True
+        if self._lock.acquire(timeout=_PATIENCE):
+            self._lock.release()
+        else:
+            print("Waiting for a client to finish what it is computing.", file=sys.stderr)
         self._executor.shutdown()
-        for lane in self.lanes:
-            with suppress(RuntimeError):  # The device may be broken, and that is why they end.
+        with suppress(RuntimeError):  # The device may be broken, and that is why they end.
+            for lane in self.lanes:
                 lane.close()
+            if self._workspace.device.type == "cuda":
+                # PyTorch keeps 32 MiB for each thread and stream, which would add up over a sweep.
+                torch._C._cuda_clearCublasWorkspaces()
 
     def _serve(self, work: Callable[[Workspace], T]) -> T:
         own = self._local

@@ -53,7 +53,7 @@ class WarningCollector:
         """Catch them during the block. Several threads may be in such blocks at once."""
         with self._lock:
             if not self._blocks:
-                self._show, warnings.showwarning = warnings.showwarning, self._keep
+                self._show, warnings.showwarning = warnings.showwarning, self._keep  # type: ignore[assignment]
             self._blocks += 1
         try:
             yield
@@ -69,11 +69,13 @@ class WarningCollector:
             new, self._new = self._new, []
         return new
 
-    def _keep(self, message: Warning | str, *details: Any, **more: Any) -> None:
+    def _keep(
+        self, message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any
+    ) -> None:
         with self._lock:
             if (text := " ".join(str(message).split())) not in self._seen:
                 self._seen.add(text)
-                self._new.append(text)
+                self._new.append(f"{text} ({category.__name__} at {filename}:{lineno})")
 
 
 class NoticeBoard:
@@ -93,7 +95,7 @@ class NoticeBoard:
                 self._console.warn(text)
             self._say_once("steps are not replayed, which is slower on a GPU", notice.obstacle)
             self._say_once(
-                "a worker trains eagerly on one lane, which is slower but changes no result",
+                "a worker goes on without replay or lanes, which is slower but changes no result",
                 notice.failure,
             )
             note = self._facts["replay_note"] or notice.obstacle or None

@@ -14,7 +14,7 @@ from fedbench.messages import Array, Bundle, Key, Scalar
 from fedbench.models.model import Model
 from fedbench.parameters import ArrayParameters, arrays_of, outline_of
 from fedbench.runtime.actor_pool import LOSSES, ActorPool
-from fedbench.runtime.capacity import Share, count_lanes
+from fedbench.runtime.capacity import Share, count_lanes, will_replay
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.process import gpu_queues, repeatable
 from fedbench.runtime.resources import Allocation
@@ -95,20 +95,33 @@ class RayTransport(DirectTransport):
                 raise InputError(f"Ray has {found:g} {kind}s, too few for --workers {workers}")
         actor = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"])(_Actor)
         actor = actor.options(max_concurrency=lanes)
-        #: Why a worker had to be started again. Those that start after it do not try replay.
+        #: Why workers that start from now on do not try replay. The first to die is replaced
+        #: before this is set, so one death alone costs no speed.
         self._failure = ""
         self._folder = experiment.folder.client_states
         # States that are newer than the last resume point.
         self._states: dict[tuple[int, str], Reference] = {}
         self._downloads: dict[int, tuple[Parameters, Reference]] = {}
         self._putting = threading.Lock()
-        self._pool = ActorPool(
-            lambda: actor.remote(experiment, allocation.device, share, self._failure),
-            workers,
-            options.node_timeout,
-        )
-        #: The GPUs that each worker was given. A cluster may have no room for all of them yet.
-        self.placement = [] if options.ray_address else self._pool.placement()
+        self._replays = will_replay(experiment, model, allocation.device)
+
+        def start() -> list[list[str]]:
+            self._pool = ActorPool(
+                lambda: actor.remote(experiment, allocation.device, share, self._failure),
+                workers,
+                options.node_timeout,
+            )
+            return [] if options.ray_address else self._pool.placement()
+
+        try:
+            #: The GPUs that each worker was given. A cluster may have no room for all of them yet.
+            self.placement = start()
+        except RunError:
+            if not self._replays:
+                raise
+            self._pool.close()
+            self._failure = "a worker died as it started, perhaps in its self-test"
+            self.placement = start()
 
     def call(
         self, method: str, client_id: int, parameters: Parameters, config: dict[str, Scalar]
@@ -130,6 +143,8 @@ class RayTransport(DirectTransport):
                 self._failure = error.cause.args[0]
                 self._pool.replace(actor)
             except LOSSES as error:
+                if self._replays:  # An error of CUDA's can end a process outright.
+                    self._failure = self._failure or "an earlier worker died"
                 if (deaths := deaths + 1) > RETRIES:
                     raise RunError(
                         f"its worker died {deaths} times; if memory ran out, lower "

@@ -4,6 +4,8 @@ A message can always be answered again from its start: a client's new state coun
 server has its reply. So a failure costs time, and changes no result.
 """
 
+import gc
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,7 +15,6 @@ from typing import TypeVar
 import torch
 
 from fedbench.errors import RunError
-from fedbench.randomness import seeded
 from fedbench.runtime import capacity
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.lane_pool import LanePool, result_of
@@ -26,6 +27,12 @@ T = TypeVar("T")
 
 #: How the cause of a `SpoiledError` begins, also once it has crossed to another process as text.
 SPOILED = "this process can no longer use the GPU, so resume the run with --replay false"
+#: Plain errors that too many lanes can cause, when a library finds no memory for itself.
+_LIBRARY_ERROR = re.compile("CUBLAS_STATUS|CUDNN_STATUS|unable to find an engine")
+#: The second form is that of PyTorch 2.9, in a process that had used cuBLAS before the run.
+_NOT_DETERMINISTIC = re.compile(
+    r"(\S+) does not have a deterministic implementation|not deterministic because it uses CuBLAS"
+)
 
 
 class SpoiledError(RunError):
@@ -112,29 +119,38 @@ class Supervisor:
                 torch.cuda.empty_cache()  # No lane can use what the eager trials have cached.
 
     def _attempt(self, work: Callable[[Workspace], T]) -> T:
-        with self._mutex:
-            if self._closed:
-                raise RunError("the run has stopped")
-            if self._spoiled:
-                raise SpoiledError(self._failure)
-            if (pool := self._pool) is None:
-                return work(self._workspace)
-            future = pool.submit(work)
-        try:
-            return result_of(future)
-        except Exception as error:
-            ours = ReplayError | torch.OutOfMemoryError | torch.AcceleratorError
-            if not (pool.replays or pool.size > 1):
-                raise
-            if not isinstance(error, ours) and _works(self._workspace.device):
-                raise
-            cause = _first_line(error)
-            if isinstance(error, torch.OutOfMemoryError):
-                cause = f"{pool.size} lanes ran out of memory; fewer (--lanes) may fit"
-        with self._mutex:
-            if not pool.closed:  # Otherwise another lane has failed first, or the run has stopped.
-                self._fall_back(pool, cause)
-        return self._attempt(work)
+        while True:
+            with self._mutex:
+                if self._closed:
+                    raise RunError("the run has stopped")
+                if self._spoiled:
+                    raise SpoiledError(self._failure)
+                if (pool := self._pool) is None:
+                    return work(self._workspace)
+                future = pool.submit(work)
+            try:
+                return result_of(future)
+            except Exception as error:
+                if (cause := self._fault_of(pool, error)) is None:
+                    raise
+            del future  # Through its traceback, it holds the lane's model and samples.
+            with self._mutex:
+                if (
+                    not pool.closed
+                ):  # Otherwise another lane has failed first, or the run has ended.
+                    self._fall_back(pool, cause)
+            gc.collect()
+
+    def _fault_of(self, pool: LanePool, error: Exception) -> str | None:
+        """Describe an error that replay or lanes may have caused. Return None for any other."""
+        if not (pool.replays or pool.size > 1):
+            return None
+        if isinstance(error, torch.OutOfMemoryError):
+            return "it ran out of memory" + ("; fewer --lanes may fit" if pool.size > 1 else "")
+        of_cuda = isinstance(error, torch.AcceleratorError) or _LIBRARY_ERROR.search(str(error))
+        if isinstance(error, ReplayError) or of_cuda or not _works(self._workspace.device):
+            return _first_line(error)
+        return None
 
     def _fall_back(self, pool: LanePool, cause: str) -> None:
         pool.close()
@@ -149,28 +165,25 @@ def _deterministically(work: Callable[[], T]) -> T:
     PyTorch's own mode that only warns will not do from the start: in that mode it keeps
     attention's faster backward pass, which is not deterministic.
     """
-    try:
-        return work()
-    except RuntimeError as error:
-        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
-        if not found:
-            raise
-    torch.set_deterministic_debug_mode("warn")
-    warnings.warn(
-        f"{operation} has no deterministic kernel on this GPU, so the run's last bits can differ "
-        "each time",
-        stacklevel=1,
-    )
+    for _ in range(2):  # Twice, since another lane may just then have been restoring the mode.
+        try:
+            return work()
+        except RuntimeError as error:
+            if not (found := _NOT_DETERMINISTIC.search(str(error))):
+                raise
+        torch.set_deterministic_debug_mode("warn")
+        warnings.warn(
+            f"{found[1] or 'cuBLAS'} has no deterministic kernel here, so the run's last bits can "
+            "differ each time",
+            stacklevel=1,
+        )
     return work()
 
 
 def _works(device: torch.device) -> bool:
-    """Whether the device can still draw a random number."""
-    if device.type != "cuda":
-        return True
+    """Whether the device still computes. Other lanes may be running, so it draws no numbers."""
     try:
-        with seeded(0, device):
-            torch.rand(1, device=device).item()
+        torch.ones(1, device=device).item()
     except RuntimeError:
         return False
     return True

@@ -1,8 +1,6 @@
 """The client side of a process: one resident model, on which any client can be built."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -74,10 +72,16 @@ class Worker:
                 return client.get_properties(config)
             return getattr(client, method)(arrays, config)
 
-        with _explained(), self._warnings.collecting():
-            if method == "fit":
-                self._supervisor.start()
-            reply = self._supervisor.run(work)
+        try:
+            with self._warnings.collecting():
+                if method == "fit":
+                    self._supervisor.start()
+                reply = self._supervisor.run(work)
+        except SpoiledError:
+            raise
+        except Exception as error:  # As text, any failure can cross to another process.
+            hints = self._warnings.take()
+            raise RunError("\nwarning: ".join([cause_of(error), *hints])) from error
         if method != "get_properties":
             self.notice().put_into(reply[-1])
         return reply
@@ -136,16 +140,8 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, InputError | RunError) or (isinstance(error, OSError) and error.errno):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return f"out of memory; lower --workers or --lanes, or start anew with a lower --batch_size. {error}"
+        return (
+            "out of memory; lower --workers or --lanes, or start anew with a lower --batch_size. "
+            f"{error}"
+        )
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error)).rstrip()}"
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    """Turn any failure into a `RunError` whose text can cross to another process."""
-    try:
-        yield
-    except SpoiledError:
-        raise
-    except Exception as error:
-        raise RunError(cause_of(error)) from error

@@ -9,6 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from fedbench.errors import RunError
 from fedbench.models.fast.chain import Backward, postponed
 from fedbench.training.batches import Rows, on_device
 from fedbench.training.optimizers import SGD, Optimizer
@@ -70,9 +71,13 @@ class EagerStep:
     def _batch(self, index: Tensor) -> Batch:
         if self._hooks.transform is None:
             return self._rows[index]
-        # A replayed step has one memory layout for its inputs, and the layout can change rounding.
         columns = self._hooks.transform(*self._rows[index])
-        return tuple(column.clone(memory_format=torch.contiguous_format) for column in columns)
+        if not isinstance(columns, tuple | list):
+            raise RunError("`transform` must return a tuple, such as (x, y)")
+        # A replay would repeat the first value of a number, or of a tensor on the CPU. It also has
+        # one memory layout for its inputs, and the layout can change the rounding.
+        tensors = (torch.as_tensor(column, device=self._rows.device) for column in columns)
+        return tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
     def _take(self, batch: Batch) -> Tensor:
         loss = self._loss(*batch)
@@ -152,7 +157,7 @@ class ReplayedStep(EagerStep):
     def prepared(self) -> Iterator[None]:
         """Free the graph afterwards."""
         self._graph: Graph | None = None
-        self._batch_size = 0
+        self._batch_size, self._rate = 0, self._optimizer.rate
         try:
             yield
         finally:
@@ -206,6 +211,8 @@ class ReplayedStep(EagerStep):
             place.copy_(column)
 
     def _launch(self, times: int) -> None:
+        if self._graph is not None and self._optimizer.rate != self._rate:
+            raise ReplayError("the optimizer's rate changes within a `train` call")
         graph = self._graph if self._graph is not None else self._record()
         with _as_replay_error("a recorded step could not be replayed"), self._lane.aside():
             for _ in range(times):
@@ -217,6 +224,7 @@ class ReplayedStep(EagerStep):
         name = getattr(self._loss, "__qualname__", type(self._loss).__qualname__)
         with _as_replay_error(f"a step on {name} cannot be replayed"):
             before = PythonState(roots | {"optimizer": self._optimizer}, self._rows.device)
+            self._rate = self._optimizer.rate
             self._graph = self._lane.record(self._recorded_step)
             if change := before.change():
                 raise ReplayError(change)
@@ -233,6 +241,8 @@ def _as_replay_error(what: str) -> Iterator[None]:
     """Raise any failure as a `ReplayError`, with the line of the method or model that caused it."""
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         lines = [
             f", at {frame.f_code.co_filename}:{line}"

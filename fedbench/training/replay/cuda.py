@@ -1,9 +1,8 @@
 """A lane on a GPU: its own stream, random generator and memory pool for CUDA graphs."""
 
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -44,8 +43,7 @@ class CudaLane(Lane):
             self._pool_owner = None
 
     def _synchronize(self) -> None:
-        # An event, because waiting for the stream itself is an error while another lane captures.
-        self._stream.record_event().synchronize()
+        self._stream.synchronize()
 
     def _swap_generators(self) -> None:
         super()._swap_generators()
@@ -59,8 +57,9 @@ def _capture(work: Callable[[], object], pool: object) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
     try:
-        with _refusing_to_wait():
-            work()
+        # Not under `set_sync_debug_mode`, tempting as that is: PyTorch 2.14 itself waits for
+        # another stream when a capture draws its first random number.
+        work()
     except BaseException:
         with suppress(RuntimeError):  # The first error says why the capture is invalid.
             graph.capture_end()
@@ -68,15 +67,3 @@ def _capture(work: Callable[[], object], pool: object) -> torch.cuda.CUDAGraph:
         raise
     graph.capture_end()
     return graph
-
-
-@contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Let PyTorch refuse a read such as `.item()` before it reaches CUDA and spoils the capture."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # It calls this mode a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

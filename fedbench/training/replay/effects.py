@@ -4,12 +4,13 @@ This is a safety net under `@replayable`, not a proof: it follows references to 
 """
 
 import inspect
+import itertools
+import operator
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from fedbench.training.replay.marks import is_stock
 
 _DEPTH = 5
-#: Of a container, only its length and so many of its last items are compared.
+#: Of a container's items, only so many of the last are looked into.
 _ITEMS = 16
 #: The largest NumPy array whose values are compared.
 _SMALL_ARRAY = 4096
@@ -45,7 +46,7 @@ class PythonState:
 
     def __init__(self, roots: Mapping[str, object], device: torch.device) -> None:
         self._device, self._generators = device, _global_generators()
-        self._found: list[tuple[str, object, object, dict[str, object]]] = []
+        self._found: list[tuple[str, object, object, dict[str, object], list[object]]] = []
         waiting, seen = deque((name, root, 0) for name, root in roots.items()), set()
         while waiting:
             name, thing, depth = waiting.popleft()
@@ -53,27 +54,35 @@ class PythonState:
                 continue
             seen.add(id(thing))
             parts = dict(_parts(name, thing))
-            self._found.append((name, thing, self._content(thing), parts))
+            self._found.append((name, thing, self._content(thing), parts, _members(thing)))
             if depth < _DEPTH:
                 waiting.extend((inner, part, depth + 1) for inner, part in parts.items())
 
     def change(self) -> str | None:
         """Describe something that has changed since the snapshot, if anything has."""
-        for name, thing, content, parts in self._found:
+        for name, thing, content, parts, _ in self._found:
             if self._content(thing) != content:
                 if isinstance(thing, _GENERATORS):
                     return f"it draws random numbers on the CPU, from {name}"
                 if isinstance(thing, _CONTAINERS):
                     return f"it appends to {name}, or removes from it"
+                if isinstance(thing, Iterator):
+                    return f"it takes the next item of {name}"
                 return f"it changes {name}, which is not on the model's device"
-            for inner, now in _parts(name, thing):
+            for inner, value in _parts(name, thing):
                 if inner not in parts:
                     return f"it sets {inner}"
-                if isinstance(now, _VALUES) and isinstance(before := parts[inner], _VALUES):
-                    if repr(now) != repr(before):
-                        return f"it counts in Python: {inner} goes from {before!r} to {now!r}"
-                elif now is not parts[inner]:
+                if isinstance(value, _VALUES) and isinstance(before := parts[inner], _VALUES):
+                    if repr(value) != repr(before):
+                        return f"it counts in Python: {inner} goes from {before!r} to {value!r}"
+                elif value is not parts[inner]:
                     return f"it assigns a new object to {inner}, where it should work in place"
+        for name, thing, _, _, members in self._found:
+            if len(now := _members(thing)) != len(members) or not all(map(_same, now, members)):
+                return (
+                    f"it assigns to a part of {name}, such as an attribute or a tensor's .data, "
+                    "where it should change a tensor in place"
+                )
         for name, state in _global_generators().items():
             if state != self._generators[name]:
                 return f"it draws random numbers on the CPU, from the global generator of {name}"
@@ -88,16 +97,36 @@ class PythonState:
             return thing.tobytes() if thing.size <= _SMALL_ARRAY else None
         if isinstance(thing, _GENERATORS):
             return _state_of(thing)
+        if isinstance(thing, Iterator):
+            return repr(thing), operator.length_hint(thing)
         return len(thing) if isinstance(thing, _CONTAINERS) else None
+
+
+def _members(thing: object) -> list[object]:
+    """Return all that `thing` holds, and where its tensors lie. Having no names, this is quick."""
+    if isinstance(thing, Tensor):
+        return [thing.data_ptr()] if thing.layout is torch.strided else []
+    if isinstance(thing, _CONTAINERS):
+        return [*(thing.values() if isinstance(thing, dict) else thing)]
+    members: list[object] = []
+    for layer in thing.modules() if isinstance(thing, nn.Module) else ():
+        members += vars(layer).values()
+        for tensor in (*layer._parameters.values(), *layer._buffers.values()):
+            members += _members(tensor)
+    return members
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (isinstance(a, _VALUES) and type(a) is type(b) and a == b)
 
 
 def _parts(name: str, thing: Any) -> Iterator[tuple[str, object]]:
     """Yield the objects that `thing` refers to, each with the expression that reaches it."""
     if isinstance(thing, dict):
-        for key in islice(reversed(thing), _ITEMS):
+        for key in itertools.islice(reversed(thing), _ITEMS):
             yield f"{name}[{repr(key) if isinstance(key, _VALUES) else id(key)}]", thing[key]
     elif isinstance(thing, list | tuple | deque):
-        for k, item in enumerate(islice(reversed(thing), _ITEMS)):
+        for k, item in enumerate(itertools.islice(reversed(thing), _ITEMS)):
             yield f"{name}[{len(thing) - 1 - k}]", item
     elif inspect.ismethod(thing):
         yield from (("self", thing.__self__), (thing.__name__, thing.__func__))

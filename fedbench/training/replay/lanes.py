@@ -5,11 +5,13 @@ wait for its device. It takes its random generators along, so a client draws the
 whatever the other lanes do.
 """
 
+import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from fedbench.errors import RunError
@@ -43,7 +45,12 @@ class Lane:
         self.has_replayed, self.obstacle = False, ""
         #: Set by another thread, to end its work the next time that it takes the lock.
         self.stopped = False
-        self._lock, self._cpu_state = lock, torch.Generator().get_state()
+        self._lock = lock
+        self._held_states: tuple[Any, ...] = (
+            torch.Generator().get_state(),
+            np.random.RandomState().get_state(),
+            random.Random().getstate(),
+        )
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -83,8 +90,11 @@ class Lane:
 
     def _swap_generators(self) -> None:
         """Exchange the global generators' states with those that this lane holds."""
-        held, self._cpu_state = self._cpu_state, torch.get_rng_state()
-        torch.set_rng_state(held)
+        of_torch, of_numpy, of_python = self._held_states
+        self._held_states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
     def _acquire(self) -> None:
         self._lock.acquire()

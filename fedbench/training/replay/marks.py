@@ -13,7 +13,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MARK = "_fedbench_replayable"
 #: The packages whose layers do nothing but tensor operations.
-_STOCK = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "fedbench.models.")
+_STOCK = (
+    "torch.nn.modules.",
+    "torch.nn.utils.parametriz",
+    "torchvision.models.",
+    "torchvision.ops.",
+    "fedbench.models.",
+)
 #: The code that `@torch.no_grad()` puts around a function. It keeps the mark.
 _GRAD_MODE_WRAPPER = torch.no_grad()(lambda: None).__code__
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

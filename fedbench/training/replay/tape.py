@@ -118,7 +118,16 @@ class _HostGuard(TorchFunctionMode):
             raise ReplayError(f"it reads a tensor's value on the CPU ({name})")
         if func in _FACTORIES and kwargs.get("device") is None:
             raise ReplayError(f"it makes a tensor on the CPU (torch.{name} without device=)")
+        if func is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Do as on a GPU. Only on a CPU does PyTorch read the labels, to check their range."""
+    if num_classes < 0:
+        raise ReplayError("it calls one_hot without num_classes, which reads the largest label")
+    return (tensor[..., None] == torch.arange(num_classes, device=tensor.device)).long()
 
 
 def _refusal(op: Any, args: Any, kwargs: Any) -> str | None:
