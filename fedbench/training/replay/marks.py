@@ -37,21 +37,25 @@ def replayable(code: F) -> F:
     """
     if inspect.ismethod(code):
         raise TypeError("put @replayable above the method's definition, not around self.method")
-    # It points at its owner, because `functools.wraps` copies attributes to a wrapper.
-    setattr(code, _MARK, (code,))
+    setattr(code, _MARK, _token(code))
     return code
 
 
 def is_marked(code: object) -> bool:
     """Whether a function, a method, a class, or a callable object's class has the mark."""
     code = getattr(code, "__func__", code)
-    if getattr(code, _MARK, (None,))[0] is code:
+    if getattr(code, "__dict__", {}).get(_MARK) is _token(code):
         return True
     if inspect.isfunction(code) and code.__code__ is _GRAD_MODE_WRAPPER:
         return is_marked(code.__wrapped__)  # type: ignore[attr-defined]
     if inspect.isroutine(code) or inspect.isclass(code):
         return False
     return is_marked(type(code)) or is_marked(type(code).__call__)
+
+
+def _token(code: object) -> object:
+    """Return the mark's value. It must not fit a wrapper, to which `functools.wraps` copies it."""
+    return getattr(code, "__code__", True)
 
 
 def unmarked(*functions: object) -> str | None:
