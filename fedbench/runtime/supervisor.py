@@ -19,7 +19,7 @@ from fedbench.runtime import capacity
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.lane_pool import LanePool, result_of
 from fedbench.runtime.notices import Notice
-from fedbench.runtime.self_test import self_test
+from fedbench.runtime.selftest import self_test
 from fedbench.training.replay.lanes import ReplayError
 from fedbench.training.workspace import Workspace
 
