@@ -197,6 +197,7 @@ class Client(NumPyClient):
                 not change what the next step does.
             purpose: names the generator that shuffles the samples.
         """
+        self._has_called_train = True
         self.model.train()
         train, augment = self.data.train, PIPELINES.get(self.options.augment)
         positions = [torch.arange(len(train))] * indexed
@@ -207,7 +208,7 @@ class Client(NumPyClient):
         self.steps_taken += descend(loss, optimizer, rows, passes, hooks, lane=lane, replay=replay)
 
     def _may_replay(self, epochs: int, *parts_of_a_step: object) -> bool:
-        lane, self._has_called_train = self._workspace.lane, True
+        lane = self._workspace.lane
         full_batches = epochs * (len(self.data.train) // self.options.batch_size)
         if lane is None or not lane.replays or full_batches < _FEWEST_TO_REPLAY:
             return False

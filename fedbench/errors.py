@@ -36,6 +36,11 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or its class's name if it has none."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def check_version(what: object, found: object, known: int) -> None:
     """Refuse a file, which `what` names, unless its `format_version` is the known one."""
     if found != known:

@@ -99,27 +99,23 @@ class Override(FedAvg):
 class ScheduleClient(FedAvgClient):
     """Its loss is marked, and its `after_step` changes the rate in Python."""
 
+    hook = "after_step"
+
     def local_update(self, download):
         optimizer = self.optimizer("model", self.trainable())
 
         def decay():
             optimizer.rate *= 0.9
 
-        self.train(self.loss, optimizer, self.options.local_epochs, after_step=decay)
+        self.train(self.loss, optimizer, self.options.local_epochs, **{self.hook: decay})
 
 
 class Schedule(FedAvg):
     client = ScheduleClient
 
 
-class ObservingClient(FedAvgClient):
-    def local_update(self, download):
-        optimizer = self.optimizer("model", self.trainable())
-
-        def decay():
-            optimizer.rate *= 0.9
-
-        self.train(self.loss, optimizer, self.options.local_epochs, observe=decay)
+class ObservingClient(ScheduleClient):
+    hook = "observe"
 
 
 class Observing(FedAvg):

@@ -24,10 +24,9 @@ def main(argv: list[str]) -> None:
 
     from fedbench.bench.measure import measure  # Only now, so that --help is quick.
     from fedbench.runtime.process import gpu_queues
-    from fedbench.runtime.resources import Allocation, gpu_positions
+    from fedbench.runtime.resources import Allocation
 
     with gpu_queues(), tempfile.TemporaryDirectory(prefix="fedbench") as folder:
-        device = Allocation.of(options).device
-        device += f":{gpu_positions(options)[0]}" if device == "cuda" else ""
+        device = Allocation.of(options).inline_device(options)
         for line in measure(Path(folder), device, options.model_dump(include={*_FLAGS})):
             print(line, flush=True)

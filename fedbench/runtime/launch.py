@@ -17,7 +17,7 @@ from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_launch import run_on_flower
 from fedbench.runtime.process import gpu_queues, repeatable
 from fedbench.runtime.ray_cluster import joined_ray, own_modules, private_ray
-from fedbench.runtime.resources import Allocation, gpu_positions
+from fedbench.runtime.resources import Allocation
 from fedbench.runtime.server import RunServer
 from fedbench.runtime.tracking import require_tracker
 from fedbench.runtime.transport import InlineTransport, Transport
@@ -129,8 +129,8 @@ def open_transport(
     options, device = experiment.job.run, allocation.device
     if options.runtime == "inline":
         with repeatable(options.threads, device):
-            index = f":{gpu_positions(options)[0]}" if device == "cuda" else ""
-            with closing(InlineTransport(experiment, device + index, gpu_share)) as inline:
+            own = allocation.inline_device(options)
+            with closing(InlineTransport(experiment, own, gpu_share)) as inline:
                 yield inline
         return
     workers = count_workers(experiment, model, allocation)

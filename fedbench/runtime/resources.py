@@ -53,6 +53,10 @@ class Allocation:
             fit = max(len(self.gpus), min(fit, each * len(self.gpus)))
         return min(options.workers or (1 if self.device == "mps" else fit), num_clients)
 
+    def inline_device(self, options: RunOptions) -> str:
+        """Name the device on which this process itself computes: of several GPUs, the first."""
+        return f"cuda:{gpu_positions(options)[0]}" if self.device == "cuda" else self.device
+
     def gpu_share(self, workers: int) -> float:
         """Return 1/k for k workers a GPU, rounded down to what Ray counts in. Shares never span."""
         if not self.gpus:

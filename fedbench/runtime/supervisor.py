@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import torch
 
-from fedbench.errors import RunError
+from fedbench.errors import RunError, first_line
 from fedbench.runtime import capacity
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.lane_pool import LanePool, result_of
@@ -114,7 +114,7 @@ class Supervisor:
             try:
                 _deterministically(partial(self_test, experiment, self._workspace, pool))
             except Exception as error:
-                self._fall_back(pool, f"the self-test failed: {_first_line(error)}")
+                self._fall_back(pool, f"the self-test failed: {first_line(error)}")
             else:
                 torch.cuda.empty_cache()  # No lane can use what the eager trials have cached.
 
@@ -135,9 +135,8 @@ class Supervisor:
                     raise
             del future  # Through its traceback, it holds the lane's model and samples.
             with self._mutex:
-                if (
-                    not pool.closed
-                ):  # Otherwise another lane has failed first, or the run has ended.
+                # It is closed if another lane has failed first, or if the run has ended.
+                if not pool.closed:
                     self._fall_back(pool, cause)
             gc.collect()
 
@@ -149,7 +148,7 @@ class Supervisor:
             return "it ran out of memory" + ("; fewer --lanes may fit" if pool.size > 1 else "")
         of_cuda = isinstance(error, torch.AcceleratorError) or _LIBRARY_ERROR.search(str(error))
         if isinstance(error, ReplayError) or of_cuda or not _works(self._workspace.device):
-            return _first_line(error)
+            return first_line(error)
         return None
 
     def _fall_back(self, pool: LanePool, cause: str) -> None:
@@ -187,7 +186,3 @@ def _works(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -9,7 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from fedbench.errors import RunError
+from fedbench.errors import RunError, first_line
 from fedbench.models.fast.chain import Backward, postponed
 from fedbench.training.batches import Rows, on_device
 from fedbench.training.optimizers import SGD, Optimizer
@@ -157,7 +157,7 @@ class ReplayedStep(EagerStep):
     def prepared(self) -> Iterator[None]:
         """Free the graph afterwards."""
         self._graph: Graph | None = None
-        self._batch_size, self._rate = 0, self._optimizer.rate
+        self._batch_size = 0
         try:
             yield
         finally:
@@ -249,5 +249,4 @@ def _as_replay_error(what: str) -> Iterator[None]:
             for frame, line in traceback.walk_tb(error.__traceback__)
             if not frame.f_globals.get("__name__", "").startswith(_PLUMBING)
         ]
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ReplayError(f"{what}: {cause}{''.join(lines[-1:])}") from error
+        raise ReplayError(f"{what}: {first_line(error)}{''.join(lines[-1:])}") from error

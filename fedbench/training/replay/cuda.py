@@ -27,9 +27,9 @@ class CudaLane(Lane):
     def record(self, step: Callable[[], None]) -> Graph:
         """Capture `step` as a CUDA graph. Reset it before this lane warms up for another one.
 
-        Resetting a graph frees cuBLAS's workspace for its stream, even if a newer graph uses that
-        (pytorch/pytorch issue 193402). So a lane never has two graphs of steps at once, and a tiny
-        graph that is never replayed keeps its memory pool alive between them.
+        Resetting a graph frees cuBLAS's workspace for its stream, even if a newer graph uses that.
+        So a lane never has two graphs of steps at once, and a tiny graph that is never replayed
+        keeps its memory pool alive between them.
         """
         if self._pool_owner is None:
             scratch = torch.zeros(1, device=self._device)
