@@ -18,7 +18,7 @@ from benchmarks.clocked import Clocks, clocked_run
 from benchmarks.common import Bench, show, show_ratio
 from benchmarks.simulators.eager import ROUNDS
 from fedbench.runtime.keeper import Keeper
-from fedbench.runtime.process import QUIET, make_scratch_home
+from fedbench.runtime.process import QUIET, make_scratch_home, ray_token
 from fedbench.runtime.resources import usable_cores
 
 REFERENCE = "the reference-style loop"
@@ -78,7 +78,7 @@ def time_baseline(bench: Bench, program: str, dataset: Path) -> dict[str, float]
     with closing(Keeper(home)):
         done = subprocess.run(
             [*command, dataset, bench.device, result],
-            env={**os.environ, **QUIET, **variables},
+            env={**os.environ, **QUIET, **ray_token(), **variables},
             capture_output=True,
             text=True,
             check=False,

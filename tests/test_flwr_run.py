@@ -1,4 +1,4 @@
-"""`flwr run .` in this checkout, against a private SuperLink with the quiet switches."""
+"""`flwr run .` in this checkout, against a stock SuperLink with the quiet switches."""
 
 import re
 import shlex
@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from fedbench.runtime.superlink import SuperLink
 from tests.plugins import notes
+from tests.stock_flower import stock_superlink
 from tests.support import ROOT, assert_same_run, flags, npz_federation, read_json
 from tests.test_fedrs import SAMPLED
 
@@ -15,7 +15,7 @@ from tests.test_fedrs import SAMPLED
 @pytest.fixture(scope="module")
 def flwr():
     """Run a shell line as a user would; return its output and the run's status in Flower."""
-    with SuperLink({"CUDA_VISIBLE_DEVICES": "7"}) as link:
+    with stock_superlink({"CUDA_VISIBLE_DEVICES": "7"}) as link:
 
         def shell(line):
             done = subprocess.run(

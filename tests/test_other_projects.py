@@ -19,10 +19,10 @@ from fedbench import ClientData, InputError, Model, RunError, Samples, weights_o
 from fedbench.contract.stock import StockProxy
 from fedbench.metrics import METRICS
 from fedbench.registry import builtin_methods
-from fedbench.runtime.superlink import SuperLink
 from fedbench.strategies import EvaluationStrategy, FedAvg, FedROD
 from fedbench.training.batches import Resident
 from tests.own_project import CLIENTS, Lamps, make_client, make_model, make_strategy
+from tests.stock_flower import stock_superlink
 from tests.support import ROOT
 
 FEDERATED = [name for name, method in builtin_methods().items() if not method.client.pools_data]
@@ -59,7 +59,7 @@ def test_centralized_says_that_it_needs_a_simulation(tmp_path):
 
 @pytest.mark.slow
 def test_every_method_gives_the_same_figures_in_a_stock_server_app(tmp_path):
-    with SuperLink({"OMP_NUM_THREADS": "1"}) as link:  # For its quiet environment.
+    with stock_superlink({"OMP_NUM_THREADS": "1"}) as link:  # For its quiet environment.
         command = [sys.executable, "-m", "tests.own_project", tmp_path, *FEDERATED]
         done = subprocess.run(command, cwd=ROOT, env=link.environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -71,7 +71,7 @@ def test_every_method_gives_the_same_figures_in_a_stock_server_app(tmp_path):
 @pytest.mark.slow
 def test_the_example_app(tmp_path):
     assert sum(map(bool, (ROOT / "examples/own-app/own_app.py").read_text().splitlines())) < 35
-    with SuperLink({}) as link:
+    with stock_superlink({}) as link:
         command = ["flwr", "run", ROOT / "examples/own-app", "--stream", "--federation-config"]
         command += ["num-supernodes=2 client-resources-num-cpus=1"]
         done = subprocess.run(command, env=link.environment, capture_output=True, text=True)

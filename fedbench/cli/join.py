@@ -1,6 +1,5 @@
 """`fedbench join NODE`."""
 
-import os
 from functools import partial
 
 from fedbench.arguments import Parser
@@ -8,6 +7,7 @@ from fedbench.config import AbsolutePath, Options, option
 from fedbench.deploy.folders import NodeFolder
 from fedbench.deploy.join import join
 from fedbench.runtime.process import QUIET, environment
+from fedbench.runtime.superlink import loopback_without_proxy
 from fedbench.storage.pretrained import Pretrained
 
 
@@ -29,8 +29,5 @@ def main(argv: list[str]) -> None:
     say = partial(print, flush=True)
     weights = Pretrained.open(options.pretrained, say).path if options.pretrained else None
     # The SuperNode and the processes that answer it meet on loopback, which no proxy reaches.
-    direct = ",".join(
-        filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])
-    )
-    with environment(QUIET | {"no_proxy": direct, "FLWR_LOG_LEVEL": "ERROR"}):
+    with environment(QUIET | loopback_without_proxy() | {"FLWR_LOG_LEVEL": "ERROR"}):
         join(node, options.key or node.path / node.KEY, options.data, weights, say)

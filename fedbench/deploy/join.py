@@ -7,10 +7,11 @@ from contextlib import closing
 from pathlib import Path
 
 import httpx
+from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 
 from fedbench.deploy.credentials import fingerprint, public_half
 from fedbench.deploy.folders import AUTHORITY, NodeFolder
-from fedbench.deploy.gate import KNOCK
+from fedbench.deploy.gate import CLOCK, KNOCK
 from fedbench.deploy.supernode import SuperNode
 from fedbench.errors import InputError
 
@@ -47,8 +48,7 @@ def join(
                 if time.monotonic() > deadline:
                     raise InputError(
                         f"the server does not let client {node.card.client_id} in: another node is "
-                        "connected with its key, or this machine's clock is wrong.\n"
-                        + supernode.log_tail()
+                        "connected with its key.\n" + supernode.log_tail()
                     )
             time.sleep(10 if door.knock() == start else 0)
 
@@ -68,7 +68,7 @@ class _Door:
 
     def knock(self) -> str | None:
         """Return which start of the server this is, or None if there is none now."""
-        address = self._node.card.address
+        address, asked = self._node.card.address, time.time()
         try:
             answer = self._client.get(KNOCK, params={"key": self._fingerprint})
         except httpx.TransportError as error:
@@ -82,4 +82,22 @@ class _Door:
                 f"the key {self._key} ({self._fingerprint}) is not registered at {address}: its "
                 f"public half must be the server's keys/{self._node.card.client_id}.pub"
             )
+        if CLOCK in answer.headers:
+            _check_clock(asked, float(answer.headers[CLOCK]), time.time())
         return answer.text if answer.is_success else None
+
+
+def _check_clock(asked: float, on_server: float, answered: float) -> None:
+    """Refuse a clock under which Flower takes no signature of this node's, and does not say why.
+
+    The server read its clock between our two readings, so a slow answer is never taken for skew.
+    """
+    for side, skew, allowed in (
+        ("ahead of", asked - on_server, SYSTEM_TIME_TOLERANCE),
+        ("behind", on_server - answered, SYSTEM_TIME_TOLERANCE + TIMESTAMP_TOLERANCE),
+    ):
+        if skew > allowed:
+            raise InputError(
+                f"this machine's clock is {skew:.0f} s {side} the server's, and Flower allows "
+                f"{allowed} s. Set both clocks, for example with NTP, and join again."
+            )

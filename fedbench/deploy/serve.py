@@ -1,9 +1,7 @@
 """`fedbench serve`: start the SuperLink, register the nodes' keys, and see one run through."""
 
 import socket
-import sys
 from contextlib import closing
-from pathlib import Path
 
 from flwr.proto.control_pb2 import RegisterNodeRequest
 from flwr.supercore.control import ControlHttpClient
@@ -19,7 +17,7 @@ from fedbench.runtime.console import Console
 from fedbench.runtime.flower_launch import options_for_app, submit
 from fedbench.runtime.launch import RunResult, report
 from fedbench.runtime.process import environment
-from fedbench.runtime.superlink import SuperLink
+from fedbench.runtime.superlink import Plan, SuperLink
 from fedbench.runtime.tracking import require_tracker
 
 
@@ -40,7 +38,7 @@ def serve(server: ServerFolder, pairs: Pairs) -> RunResult:
         require_tracker(options.track)
         experiment.review(experiment.model(with_backbone=True))
         with _superlink(server) as link:
-            _register(server, keys)
+            _register(server, link, keys)
             write_json(link.home / gate.REGISTERED, [*map(fingerprint, keys)])
             console.say(f"Waiting at {card.address} for {len(keys)} nodes")
             app, values = server.path / server.APP, options_for_app(experiment)
@@ -56,19 +54,18 @@ def _superlink(server: ServerFolder) -> SuperLink:
         socket.create_server((listen, card.port)).close()
     except OSError as error:
         raise InputError(f"cannot listen on port {card.port}: {error.strerror}") from None
-    command = [sys.executable, "-P", "-m", gate.__name__, "--host", listen]
-    command += ["--enable-supernode-auth", "--ssl-ca-certfile", str(server.path / AUTHORITY)]
-    command += ["--ssl-certfile", str(server.path / server.CERTIFICATE)]
-    command += ["--ssl-keyfile", str(server.path / server.KEY)]
-    # It starts no Ray, and so it can keep the user's HOME.
-    return SuperLink({"HOME": str(Path.home())}, command, card.port, server.path / AUTHORITY)
+    authority = server.path / AUTHORITY
+    flags = ["--host", listen, "--enable-supernode-auth", "--ssl-ca-certfile", str(authority)]
+    flags += ["--ssl-certfile", str(server.path / server.CERTIFICATE)]
+    flags += ["--ssl-keyfile", str(server.path / server.KEY)]
+    return SuperLink(gate.__name__, flags, Plan(port=card.port, authority=authority), {})
 
 
-def _register(server: ServerFolder, keys: list[PublicKey]) -> None:
+def _register(server: ServerFolder, link: SuperLink, keys: list[PublicKey]) -> None:
     """Do as `flwr supernode register` does, without a process for each key."""
-    authority, address = (server.path / AUTHORITY).read_bytes(), f"127.0.0.1:{server.card.port}"
+    authority = (server.path / AUTHORITY).read_bytes()
     with environment({"no_proxy": "*"}):
-        control = ControlHttpClient.from_server_address(address, False, authority, [])
+        control = ControlHttpClient.from_server_address(link.address, False, authority, [])
     with closing(control):
         for key in keys:
             control.RegisterNode(RegisterNodeRequest(public_key=as_flower(key)))

@@ -6,6 +6,7 @@ Left to itself, a SuperNode starts a new interpreter for every message, which ta
 import multiprocessing
 import os
 import pkgutil
+import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.constant import TaskType
+from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 import fedbench.strategies
@@ -37,12 +39,15 @@ class SuperNode:
         command += ["--root-certificates", str(node.path / AUTHORITY)]
         command += ["--auth-supernode-private-key", str(key), "--isolation", "process"]
         command += ["--host", "127.0.0.1", "--port", str(port)]
-        self._keeper = Keeper(
-            self._home,
-            command,
-            {**os.environ, **flower_environment(self._home), "FLWR_LOG_LEVEL": "INFO"},
+        # Without a secret, any user of this machine could take a message and answer in our name.
+        (secret := self._home / "secret").write_bytes(secrets.token_bytes(32))
+        command += ["--superexec-auth-secret-file", str(secret)]
+        signer = SuperExecAuthHttpInterceptor(
+            master_secret=secret.read_bytes(), protected_methods=["/flwr.proto.Runtime/AcquireTask"]
         )
-        self._tasks = RuntimeHttpClient.from_server_address(self._address, True, None, [])
+        variables = flower_environment(self._home) | {"FLWR_LOG_LEVEL": "INFO"}
+        self._keeper, self._connected = Keeper(self._home, command, variables), False
+        self._tasks = RuntimeHttpClient.from_server_address(self._address, True, None, [signer])
         self._forks = multiprocessing.get_context("forkserver")
         methods = (found.name for found in pkgutil.iter_modules(fedbench.strategies.__path__))
         self._forks.set_forkserver_preload(
@@ -53,9 +58,9 @@ class SuperNode:
         """Start a process for each message of the next seconds. Return whether it still runs."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            with suppress(httpx.HTTPError):  # It is starting, or has ended.
+            with suppress(httpx.HTTPError):  # It has just ended.
                 asked = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-                if token := self._tasks.AcquireTask(asked).token:
+                if self._has_the_port() and (token := self._tasks.AcquireTask(asked).token):
                     arguments = self._address, token, self._home, os.getpid()
                     self._forks.Process(target=_answer, args=arguments).start()
             time.sleep(_POLL)
@@ -63,7 +68,9 @@ class SuperNode:
 
     def has_connected(self) -> bool:
         """Whether the server has ever let it in."""
-        return "SuperNode ID" in self._keeper.log.read_text(errors="replace")
+        if not self._connected:
+            self._connected = "SuperNode ID" in self._keeper.log.read_text(errors="replace")
+        return self._connected
 
     def log_tail(self) -> str:
         """Return the end of what it has logged."""
@@ -76,6 +83,10 @@ class SuperNode:
         self._keeper.ask_command_to_end(patience=3)
         self._keeper.close()
         self._tasks.close()
+
+    def _has_the_port(self) -> bool:
+        """Whether it is our SuperNode that listens. Another program could hand us code to run."""
+        return self.has_connected() and not self._keeper.command_has_ended()
 
 
 def _answer(address: str, token: str, home: Path, parent: int) -> None:

@@ -118,6 +118,7 @@ def _write_shard(path: Path, federation: Federation, client_id: int | None) -> P
         target=0 if is_target else None,
         normalisation=manifest.normalisation,
         columns=manifest.columns,
+        pixel_range=manifest.pixel_range,
         noise=[manifest.noise[k]] if manifest.noise and k is not None else None,
     )
     wanted = slice(0 if k is None else None)

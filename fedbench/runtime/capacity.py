@@ -101,7 +101,21 @@ def count_single_workers(experiment: Experiment, model: Model, allocation: Alloc
 
 
 def lane_bytes(experiment: Experiment, model: Model) -> int:
-    """Estimate the GPU memory of one lane, from one blank input's way through the model."""
+    """Estimate the GPU memory of one lane."""
+    manifest, job = experiment.federation.manifest, experiment.job
+    weights, step, evaluation = working_bytes(experiment, model)
+    sample = math.prod(manifest.input_shape) * torch.float32.itemsize
+    sizes = [sum(counts) for counts in manifest.train_counts]
+    shard = (sum if job.method.client.pools_data else max)(sizes) * sample
+    # A graph has memory of its own, beside that of the eager steps and of evaluation.
+    return _LIBRARIES + weights + step + max(step, evaluation) + shard
+
+
+def working_bytes(experiment: Experiment, model: Model) -> tuple[int, int, int]:
+    """Estimate the memory of a client's copies of the weights, of a step and of an evaluation.
+
+    The last two follow from one blank input's way through the model.
+    """
     manifest, job = experiment.federation.manifest, experiment.job
     leaves = [layer for layer in model.modules() if not [*layer.children()]]
     outputs = [y for _, _, y in trace(model, manifest.input_shape, leaves)]
@@ -109,8 +123,4 @@ def lane_bytes(experiment: Experiment, model: Model) -> int:
     maps = [sample, *(y.nbytes for y in outputs if isinstance(y, Tensor))]
     # A step keeps every map, of up to three views; evaluation keeps a few at a time.
     step, evaluation = 3 * job.client.batch_size * sum(maps), 3 * FEATURE_BATCH * max(maps)
-    sizes = [sum(counts) for counts in manifest.train_counts]
-    shard = (sum if job.method.client.pools_data else max)(sizes) * sample
-    weights = _COPIES * sum(parameter.nbytes for parameter in model.parameters())
-    # A graph has memory of its own, beside that of the eager steps and of evaluation.
-    return _LIBRARIES + weights + step + max(step, evaluation) + shard
+    return _COPIES * sum(parameter.nbytes for parameter in model.parameters()), step, evaluation

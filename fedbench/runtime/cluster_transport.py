@@ -1,6 +1,7 @@
 """`--ray_address`: workers on machines that share no files with this one, and that may be lost."""
 
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -15,6 +16,7 @@ from fedbench.errors import InputError
 from fedbench.models.model import Model
 from fedbench.runtime.capacity import count_workers
 from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.host_memory import within_memory
 from fedbench.runtime.ray_transport import RayTransport, Reference
 from fedbench.runtime.resources import Allocation
 from fedbench.storage.pretrained import Pretrained
@@ -23,7 +25,7 @@ from fedbench.storage.pretrained import Pretrained
 class ClusterTransport(RayTransport):
     """Everything that the run cannot do without lies in this machine's object store."""
 
-    def __init__(self, experiment: Experiment, model: Model) -> None:
+    def __init__(self, experiment: Experiment, model: Model, say: Callable[[str], None]) -> None:
         options, federation, file = experiment.job.run, experiment.federation, experiment.pretrained
         allocation = cluster_allocation(options)
         travelling = replace(
@@ -32,7 +34,8 @@ class ClusterTransport(RayTransport):
             pretrained=file
             and _StoredWeights(file.path, file.sha256, ray.put(file.path.read_bytes())),
         )
-        workers = count_workers(experiment, model, allocation)
+        most = count_workers(experiment, model, allocation)
+        workers = within_memory(most, experiment, allocation, say)
         super().__init__(travelling, model, allocation, workers)
 
     def _keep(self, reference: Reference) -> Reference:
@@ -40,13 +43,17 @@ class ClusterTransport(RayTransport):
 
 
 def cluster_allocation(options: RunOptions) -> Allocation:
-    """Return the cores and GPUs of the cluster that has been joined."""
+    """Return the cores, GPUs and memory of the cluster that has been joined."""
     resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
     gpus = 0 if options.device == "cpu" else int(resources.get("GPU", 0))
     if options.device == "mps" or (options.device == "cuda" and not gpus):
         raise InputError(f"--device {options.device}: the cluster has none. Use --device cpu.")
     names = tuple(map(str, range(gpus)))
-    return Allocation("cuda" if gpus else "cpu", int(resources.get("CPU", 0)), names)
+    # Ray's figure for a node leaves out its object store. A node without cores gets no worker.
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    memory = int(sum(node.get("memory", 0) for node in nodes if node.get("CPU")))
+    cores = int(resources.get("CPU", 0))
+    return Allocation("cuda" if gpus else "cpu", cores, names, memory=memory or None)
 
 
 @dataclass(frozen=True)

@@ -108,3 +108,13 @@ def headline(figures: Mapping[str, object]) -> dict[str, str]:
 
 def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+class Silent(Console):
+    """For reading a run's options once more, where another process shows what there is to say."""
+
+    def __init__(self) -> None:
+        super().__init__(quiet=True)
+
+    def warn(self, text: str) -> None:
+        """Leave it to the run's server, which has the same options."""

@@ -21,7 +21,7 @@ from flwr.serverapp import ServerApp
 from fedbench.errors import InputError
 from fedbench.flags import parse_flags, read_options
 from fedbench.job import Job, Pairs
-from fedbench.runtime.console import Console
+from fedbench.runtime.console import Console, Silent
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.launch import ready, report
 from fedbench.runtime.process import repeatable
@@ -89,17 +89,9 @@ class _AppServer(Server):
 @lru_cache(maxsize=1)
 def _node(file: str, flags: str) -> tuple[Experiment, Worker, str]:
     """Build what a process keeps between messages. Flower has chosen its GPU, if any."""
-    experiment = Experiment.load(_options(file, flags), _Silent())
+    experiment = Experiment.load(_options(file, flags), Silent())
     device = resolve_device(experiment.job.run.device)
     return experiment, Worker(experiment, device), device
-
-
-class _Silent(Console):
-    def __init__(self) -> None:
-        super().__init__(quiet=True)
-
-    def warn(self, text: str) -> None:
-        """Leave it to the server, which has the same options."""
 
 
 def _client_fn(context: Context) -> Client:

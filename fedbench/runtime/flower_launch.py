@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from fedbench.errors import InputError, RunError
-from fedbench.files import expand, toml_text, write_bytes, write_json
-from fedbench.models.fast.compiler import cache_folder
+from fedbench.files import toml_text, write_bytes, write_json
 from fedbench.models.model import Model
+from fedbench.runtime import gate
 from fedbench.runtime.capacity import count_single_workers
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
-from fedbench.runtime.keeper import is_running
+from fedbench.runtime.host_memory import store_bytes, within_memory
 from fedbench.runtime.relay import Events
 from fedbench.runtime.resources import Allocation
-from fedbench.runtime.superlink import SuperLink
+from fedbench.runtime.superlink import Plan, SuperLink, free_port
+from fedbench.runtime.tracking import callers_trial
 from fedbench.storage.run_folder import RunFolder
 
 #: The app only names the installed package, so its bundle holds none of our code.
@@ -41,8 +42,6 @@ folder = ""  # in a deployment, the path of the server's folder
 events = ""  # where the command that waits for the run follows it
 """
 _SIMULATION = "fedbench.runtime.flower_app"
-#: Seconds between questions to Flower about a server that has not yet spoken.
-_ASK_EVERY = 20
 
 
 def run_on_flower(
@@ -52,29 +51,26 @@ def run_on_flower(
     if find_spec("ray") is None:
         raise InputError("Flower's simulation needs Ray, which is missing. Use --runtime inline.")
     job, num_clients = experiment.job, experiment.federation.manifest.num_clients
-    workers = count_single_workers(experiment, model, allocation)
+    most = count_single_workers(experiment, model, allocation)
+    workers = within_memory(most, experiment, allocation, console.say)
     federation = {
         "num-supernodes": num_clients,
         "client-resources-num-cpus": job.run.threads,
         "client-resources-num-gpus": allocation.gpu_share(workers),
-        "init-args-num-cpus": workers * job.run.threads,
-        "init-args-num-gpus": len(allocation.gpus),
     }
     options = options_for_app(experiment) | {"device": allocation.device}
-    variables = {"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus)}
-    variables["XDG_CACHE_HOME"] = str(cache_folder().parent)
+    variables = {"CUDA_VISIBLE_DEVICES": ",".join(allocation.gpus), **callers_trial()}
+    ray = workers * job.run.threads, allocation.gpus, store_bytes(experiment, model, workers)
+    flags = "--insecure", "--simulation", "--host", "127.0.0.1"
     settings = " ".join(f"{key}={value}" for key, value in federation.items())
-    with SuperLink(variables) as link:
+    with SuperLink(gate.__name__, flags, Plan(port=free_port(), ray=ray), variables) as link:
         write_app(app := link.home / "app", f"{_SIMULATION}:server", f"{_SIMULATION}:client")
         submit(link, app, options, experiment.folder, console, "--federation-config", settings)
 
 
 def options_for_app(experiment: Experiment) -> dict[str, Any]:
-    """Return the run's options for a server that has another HOME."""
+    """Return the run's options for the app's server, with the weights that have been fetched."""
     options = experiment.job.values()
-    options |= {
-        k: str(expand(v)) for k in ("dataset", "preset") if str(v := options[k]).startswith("~")
-    }
     if experiment.pretrained:
         options["pretrained"] = str(experiment.pretrained.path)
     return options
@@ -119,27 +115,19 @@ class _Follower:
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._server: int | None = None
         #: Whether the server has taken the run folder.
         self.started = False
 
     def follow(self, link: SuperLink, events: Events) -> None:
-        next_question = time.monotonic() + _ASK_EVERY
         while True:
-            gone = self._server is not None and not is_running(self._server)
-            if self._server is None and time.monotonic() > next_question:
-                gone = link.flwr("list")["runs"][0]["status"].startswith("finished")
-                next_question = time.monotonic() + _ASK_EVERY
+            gone = link.has_ended()
             for kind, *arguments in events.new():
                 if kind == "finished":
                     return
                 if kind in ("refused", "failed"):
                     raise (InputError if kind == "refused" else RunError)(*arguments)
-                if kind == "process":
-                    self._server = arguments[0]
-                else:
-                    self.started |= kind == "start"
-                    getattr(self._console, kind)(*arguments)
+                self.started |= kind == "start"
+                getattr(self._console, kind)(*arguments)
             if gone:
                 raise RunError(f"Flower's server process ended early:\n{link.log_tail()}")
             time.sleep(0.1)

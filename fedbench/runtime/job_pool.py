@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from fedbench.config import RunOptions
 from fedbench.errors import InputError, RunError
 from fedbench.files import write_bytes
 from fedbench.job import Pairs
+from fedbench.runtime import host_memory
+from fedbench.runtime.console import Silent
+from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.launch import launch
 from fedbench.runtime.ray_cluster import joined_ray, private_ray
 from fedbench.runtime.resources import Allocation
@@ -143,6 +147,7 @@ class RayPool(JobPool):
     """A whole job on each worker has no messages to pass and no client to wait for.
 
     When workers are left over, a long job is stopped and resumed with its clients spread over them.
+    Unless `--workers` is given, a job also waits until the host's memory has room for it.
     """
 
     def __init__(self, options: RunOptions, allocation: Allocation, say: Say) -> None:
@@ -163,6 +168,11 @@ class RayPool(JobPool):
         self._deaths: Counter[Task | None] = Counter()
         #: The jobs whose replayed steps have broken a worker's GPU.
         self._spoiling: set[Task] = set()
+        #: The bytes of the host's memory that jobs may take together, and those that each needs.
+        known = allocation.memory is not None and not options.workers
+        self._memory = (allocation.memory or 0) - host_memory.RAY_BYTES if known else None
+        self._needs: dict[Task, int] = {}
+        self._has_explained = False
 
     def next_outcome(self) -> tuple[Task, str | None]:
         """Keep the workers busy until a job ends. A job whose worker dies is resumed on another."""
@@ -196,21 +206,61 @@ class RayPool(JobPool):
 
     def _assign(self) -> None:
         """Give jobs only to workers that have started: a busy cluster may never start the rest."""
-        while self._waiting and self._idle:
+        while self._idle and self._startable():
             self._say(f"starting {(task := self._waiting.popleft()).name}")
             self._start(task, self._idle.pop(), width=1)
+        if self._waiting and self._idle:  # The next job waits for memory, some of which they hold.
+            self._dismiss_spare()
         share = self._allocation.gpu_share(self._size)
-        for _ in range(min(len(self._waiting), self._free) - len(self._starting)):
+        for _ in range(self._startable() - len(self._starting)):
             kind = self._actor.options(num_cpus=self._options.threads, num_gpus=share)
             actor = kind.remote(Path.cwd())
             self._starting[actor.ready.remote()] = actor
+
+    def _startable(self) -> int:
+        """Count the waiting jobs, from the first on, for which there are cores and memory now."""
+        most = min(len(self._waiting), self._free)
+        if self._memory is None or self._size == 1:
+            return most
+        # Looking further than `most` measures the next jobs while the workers are busy.
+        needs = [self._need(task) for task in islice(self._waiting, self._size)]
+        room = self._memory - self._taken()
+        fit = sum(total <= room for total in accumulate(needs[:most]))
+        fit = max(fit, min(most, 0 if self._running else 1))  # Alone, any job may try.
+        if fit < most and not self._has_explained:
+            self._has_explained = True
+            self._say(
+                host_memory.too_little_memory(len(self._running) + fit, self._size, needs[fit])
+            )
+        return fit
+
+    def _need(self, task: Task) -> int:
+        """Estimate the host memory of a job on one worker."""
+        if task not in self._needs:
+            self._needs[task] = host_memory.process_bytes(self._allocation.device)
+            with suppress(Exception):  # The job's own run then fails too, and gives the cause.
+                experiment = Experiment.load(task.pairs, Silent())
+                self._needs[task] = sum(host_memory.footprint(experiment, self._allocation.device))
+        return self._needs[task]
+
+    def _taken(self) -> int:
+        """Estimate the running jobs' memory. One that is spread has a process for its server."""
+        jobs = self._running.values()
+        return sum((job.width + (job.width > 1)) * self._need(job.task) for job in jobs)
+
+    def _widest(self, job: _Running) -> int:
+        """Return the most workers that a running job can be spread over."""
+        width = min(self._size // len(self._running), self._free + job.width)
+        if self._memory is None or width == job.width:
+            return width
+        more = (self._memory - self._taken()) // self._need(job.task)
+        return min(width, job.width + more - (job.width == 1))
 
     def _spread(self) -> None:
         # On GPUs a run takes its shares of all of them, so it has to be alone.
         may = not self._waiting and (len(self._running) == 1 or not self._allocation.gpus)
         for answer, job in list(self._running.items()):
-            width = min(self._size // len(self._running), self._free + job.width)
-            if job.can_move() and may and width >= 2 * job.width:
+            if job.can_move() and may and (width := self._widest(job)) >= 2 * job.width:
                 self._say(f"spreading {job.task.name} over {width} workers")
                 self._ray.kill(self._running.pop(answer).actor)
                 self._dismiss_spare()

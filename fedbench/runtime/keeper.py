@@ -1,7 +1,7 @@
 """A small process that cleans up after a run, however the run ends, SIGKILL included.
 
-Flower's SuperLink starts detached processes that nothing else would stop, and Ray's agents outlive
-a killed driver by a minute. The keeper waits on a pipe from the run. When that closes, it ends the
+Nothing else would stop Flower's SuperLink and what it has started, and Ray's agents outlive a
+killed driver by a minute. The keeper waits on a pipe from the run. When that closes, it ends the
 processes that work in its scratch folder, and deletes that.
 """
 
@@ -46,9 +46,8 @@ class Keeper:
         """Whether the command was started and is gone."""
         if self._process.poll() is not None:
             return True
-        if any(is_running(child.pid) for child in self._children):
-            return False  # Listing the children would read every process of the machine.
-        self._children = psutil.Process(self._process.pid).children()
+        # Listed once: that reads every process of the machine, and later it would find orphans.
+        self._children = self._children or psutil.Process(self._process.pid).children()
         return bool(self._children) and not any(is_running(child.pid) for child in self._children)
 
     def ask_command_to_end(self, patience: float) -> None:

@@ -11,10 +11,11 @@ from fedbench.errors import InputError
 from fedbench.flags import read_options
 from fedbench.job import Job, Pairs
 from fedbench.models.model import Model
-from fedbench.runtime.capacity import clients_per_round, count_workers
+from fedbench.runtime.capacity import count_workers
 from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_launch import run_on_flower
+from fedbench.runtime.host_memory import store_bytes, within_memory
 from fedbench.runtime.process import gpu_queues, repeatable
 from fedbench.runtime.ray_cluster import joined_ray, own_modules, private_ray
 from fedbench.runtime.resources import Allocation
@@ -119,11 +120,12 @@ def open_transport(
     experiment: Experiment, allocation: Allocation | None, model: Model, gpu_share: float = 1.0
 ) -> Iterator[Transport]:
     """Start the workers: here, on a private Ray, or without `allocation` on a cluster."""
+    say = Console(quiet=experiment.job.run.quiet).say
     if allocation is None:
         with joined_ray(str(experiment.job.run.ray_address), own_modules(experiment.job.run)):
             from fedbench.runtime.cluster_transport import ClusterTransport
 
-            with closing(ClusterTransport(experiment, model)) as cluster:
+            with closing(ClusterTransport(experiment, model, say)) as cluster:
                 yield cluster
         return
     options, device = experiment.job.run, allocation.device
@@ -133,11 +135,10 @@ def open_transport(
             with closing(InlineTransport(experiment, own, gpu_share)) as inline:
                 yield inline
         return
-    workers = count_workers(experiment, model, allocation)
-    # Room for a round's replies, and for each sender's state before and after.
-    in_flight = clients_per_round(experiment) + workers
-    store_bytes = 3 * in_flight * sum(tensor.nbytes for tensor in model.state_dict().values())
-    with private_ray(workers * options.threads, allocation.gpus, store_bytes):
+    most = count_workers(experiment, model, allocation)
+    workers = within_memory(most, experiment, allocation, say)
+    store = store_bytes(experiment, model, workers)
+    with private_ray(workers * options.threads, allocation.gpus, store):
         from fedbench.runtime.ray_transport import RayTransport
 
         with closing(RayTransport(experiment, model, allocation, workers)) as transport:

@@ -1,6 +1,7 @@
 """Process-wide settings that a run needs, each put back when it ends."""
 
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,7 +12,8 @@ from threadpoolctl import threadpool_limits
 from torch.backends import cudnn
 from torch.utils import deterministic
 
-#: No telemetry, no update check, no installing of dependencies, and Ray on loopback alone.
+#: No telemetry, no update check, no installing of dependencies, and Ray on loopback alone. Under
+#: `uv run`, Ray would also copy the working directory and build a new environment for its workers.
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -20,6 +22,7 @@ QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 #: Ray's sockets lie about 75 characters below its folder, and a socket's path has at most 103.
 _LONGEST_TEMP = 10
@@ -40,8 +43,16 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def ray_token() -> dict[str, str]:
+    """Return variables under which a new Ray answers only the processes that inherit them.
+
+    Loopback alone does not keep out the other users of a machine.
+    """
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
 def make_scratch_home() -> Path:
-    """Make a temporary folder to serve as HOME while Ray starts, and to hold its files.
+    """Make a folder that only this user can open, for Ray's files and as HOME while Ray starts.
 
     Ray asks cloud metadata addresses where it runs, and has no switch for that. It skips the
     probe only if it finds this file in HOME.

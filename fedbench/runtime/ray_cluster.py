@@ -1,5 +1,6 @@
-"""Start a private Ray instance, on loopback and silent, or join somebody's cluster."""
+"""Start a private Ray instance, on loopback and behind a token, or join somebody's cluster."""
 
+import importlib
 import logging
 import os
 import re
@@ -7,17 +8,16 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from fedbench.config import RunOptions
-from fedbench.errors import InputError, RunError
+from fedbench.errors import InputError, RunError, first_line
 from fedbench.runtime.keeper import Keeper
-from fedbench.runtime.process import QUIET, environment, make_scratch_home
+from fedbench.runtime.process import QUIET, environment, make_scratch_home, ray_token
+from fedbench.runtime.resources import STORE_SHARE, usable_memory
 
 _SMALLEST_STORE = 256 * 2**20  # bytes
 
@@ -25,39 +25,64 @@ _SMALLEST_STORE = 256 * 2**20  # bytes
 @contextmanager
 def private_ray(cpus: int, gpus: tuple[str, ...], store_bytes: int) -> Iterator[None]:
     """Run Ray for the length of the block. One that the caller has started is used as it is."""
-    with environment(QUIET), ExitStack() as stack:
-        ray = _import_ray()
-        if not ray.is_initialized():
-            home = make_scratch_home()
-            stack.enter_context(closing(Keeper(home)))
-            stack.callback(ray.shutdown)
-            _stay_on_loopback(stack)
-            _start(home, cpus, gpus, store_bytes)
+    with ExitStack() as stack:
+        if not _is_running():
+            stack.enter_context(closing(Keeper(home := make_scratch_home())))
+            stack.enter_context(ray_in(home, cpus, gpus, store_bytes))
+        yield
+
+
+@contextmanager
+def ray_in(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> Iterator[None]:
+    """Run a new Ray, with a token of its own, in a scratch folder that a keeper looks after."""
+    with _ray_under(QUIET | ray_token()) as ray:
+        _start(ray, home, cpus, gpus, store_size(store_bytes))
         yield
 
 
 @contextmanager
 def joined_ray(address: str, modules: Sequence[Path] = ()) -> Iterator[None]:
-    """Be part of a running cluster for the length of the block, and send it these modules."""
-    outward = {k: v for k, v in QUIET.items() if k != "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"}
-    with environment(outward), ExitStack() as stack:
-        ray = _import_ray()
-        if not ray.is_initialized():
-            _knock(address)
-            stack.callback(ray.shutdown)
-            try:
-                with _own_sigterm_handler():
-                    ray.init(
-                        address=address,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                        runtime_env={"py_modules": [*map(str, modules)]} if modules else None,
-                    )
-            except Exception as error:
-                raise InputError(
-                    f"--ray_address {address}: {error}\nThis machine must be a node of the cluster."
-                ) from None
+    """Be part of a running cluster for the length of the block, and send it these modules.
+
+    If the cluster has a token, Ray takes it from the user's own variables or files.
+    """
+    if _is_running():
         yield
+        return
+    _knock(address)
+    outward = {k: v for k, v in QUIET.items() if k != "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"}
+    with _ray_under(outward) as ray:
+        try:
+            with _own_sigterm_handler():
+                ray.init(
+                    address=address,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    runtime_env={"py_modules": [*map(str, modules)]} if modules else None,
+                )
+        except ray.exceptions.AuthenticationError as error:
+            raise InputError(
+                f"--ray_address {address}: the cluster's token is needed. Set RAY_AUTH_MODE=token, "
+                f"and RAY_AUTH_TOKEN to that token. Ray says: {first_line(error)}"
+            ) from None
+        except Exception as error:
+            raise InputError(
+                f"--ray_address {address}: {error}\nThis machine must be a node of the cluster."
+            ) from None
+        yield
+
+
+def store_size(wanted: int) -> int:
+    """Return the bytes of the object store: those wanted, as far as the machine and Ray allow.
+
+    Ray refuses a store above 2 GiB on macOS, and on Linux one above both 10 GB and the room in
+    /dev/shm. The size that it would choose itself keeps to both limits.
+    """
+    from ray._private.utils import resolve_object_store_memory
+
+    memory = usable_memory()
+    most = min(STORE_SHARE * memory, resolve_object_store_memory(memory))
+    return max(_SMALLEST_STORE, min(wanted, int(most)))
 
 
 def own_modules(options: RunOptions) -> list[Path]:
@@ -83,21 +108,41 @@ def _knock(address: str) -> None:
         raise InputError(f"--ray_address {address}: no cluster answers there ({error})") from None
 
 
-def _import_ray() -> Any:
-    """Import it only now, because it reads its switches from the environment."""
-    try:
-        import ray
-    except ImportError as error:
-        raise InputError(f"Ray cannot be imported ({error}). Use --runtime inline.") from None
-    return ray
+def _is_running() -> bool:
+    """Whether this process is already part of a Ray. Asking must not import it."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
 
 
-def _start(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> None:
-    import ray
+@contextmanager
+def _ray_under(variables: Mapping[str, str]) -> Iterator[Any]:
+    """Yield Ray with these switches. Then shut it down, and give it the caller's own again."""
+    with ExitStack() as afterwards, environment(variables):
+        try:
+            import ray
+        except ImportError as error:
+            raise InputError(f"Ray cannot be imported ({error}). Use --runtime inline.") from None
+        afterwards.callback(_reread_environment)
+        _reread_environment()
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
 
+
+def _reread_environment() -> None:
+    """Make Ray read its switches and its token again. It keeps those of its first import."""
+    from ray._private import ray_constants
+
+    core = importlib.import_module("ray._raylet")
+    importlib.reload(ray_constants)
+    core.Config.initialize("")
+    core.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _start(ray: Any, home: Path, cpus: int, gpus: tuple[str, ...], store: int) -> None:
     # What does not fit is spilled to disk, each object to a file of its own: in a shared file, a
     # client's lasting state would keep the space of passing replies.
-    store = max(_SMALLEST_STORE, min(store_bytes, psutil.virtual_memory().available // 4))
     for_workers = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
     with (
@@ -118,14 +163,6 @@ def _start(home: Path, cpus: int, gpus: tuple[str, ...], store_bytes: int) -> No
             )
         except Exception as error:
             raise RunError(f"Ray did not start ({error}). Try --runtime inline.") from error
-
-
-def _stay_on_loopback(stack: ExitStack) -> None:
-    """Apply the switch even if the caller imported Ray before it was set."""
-    from ray._private import ray_constants
-
-    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 @contextmanager

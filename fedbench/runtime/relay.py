@@ -1,7 +1,6 @@
 """Carry a run's progress and outcome from Flower's server process to the command that waits."""
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +18,6 @@ class Relay(Console):
         self._file = path.open("a", encoding="utf-8", buffering=1)
 
     def __enter__(self) -> Self:
-        self._send("process", os.getpid())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from fedbench.config import RunOptions
@@ -18,6 +19,15 @@ from fedbench.errors import InputError, listing
 MOST_PER_GPU, USUAL_PER_GPU = 8, 4
 #: The bytes of a GPU that a worker is taken to need where its work is unknown.
 USUAL_FOOTPRINT = 3 * 2**30
+#: The most of the usable memory that Ray's object store may take.
+STORE_SHARE = 0.25
+#: For each version of control groups: the file of a memory limit, and the rows of memory.stat that
+#: count what is in use. The page cache is left out, because it makes way when it has to.
+_MEMORY_LIMITS = {
+    "memory.max": ("anon", "shmem"),
+    "memory.high": ("anon", "shmem"),
+    "memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
 _REINSTALL = (
     "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/"
 )
@@ -25,13 +35,15 @@ _REINSTALL = (
 
 @dataclass(frozen=True)
 class Allocation:
-    """The cores and the GPUs that a run may use. GPUs are named as CUDA_VISIBLE_DEVICES does."""
+    """The cores, GPUs and memory that a run may use. GPUs have CUDA_VISIBLE_DEVICES's names."""
 
     device: str
     cores: int
     gpus: tuple[str, ...] = ()
     #: The bytes of the smallest of them, if they are known.
     gpu_memory: int = 0
+    #: The bytes of the host's memory that the run's processes may take, if they are known.
+    memory: int | None = None
 
     @classmethod
     def of(cls, options: RunOptions) -> "Allocation":
@@ -41,7 +53,8 @@ class Allocation:
         for position in used:
             check_gpu(position)
         memory = min((torch.cuda.get_device_properties(i).total_memory for i in used), default=0)
-        return cls(device, usable_cores(), tuple(visible_gpus()[i] for i in used), memory)
+        gpus, host = tuple(visible_gpus()[i] for i in used), (1 - STORE_SHARE) * usable_memory()
+        return cls(device, usable_cores(), gpus, memory, int(host))
 
     def workers(self, options: RunOptions, num_clients: int, need: int | None = None) -> int:
         """Return the number of workers, if each takes `need` bytes of a GPU."""
@@ -124,23 +137,52 @@ def gpu_positions(options: RunOptions) -> list[int]:
 def usable_cores(root: Path = Path("/")) -> int:
     """Return the least of what the affinity mask, the control groups and SLURM allow."""
     affinity = getattr(os, "sched_getaffinity", None)
-    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1, *_cgroup_limits(root)]
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1, *_cgroup_cores(root)]
     slurm = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
     if slurm.isdecimal():
         limits.append(int(slurm))
     return max(1, min(limits))
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Yield the CPU quota of this process's control groups and their parents, version 1 or 2."""
+def usable_memory(root: Path = Path("/")) -> int:
+    """Return the least of the bytes that the machine, the control groups and SLURM have left."""
+    limits = [psutil.virtual_memory().available, *_cgroup_memory(root)]
+    per_node, per_core, cores = (
+        int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    # SLURM counts in MiB, and 0 stands for all of the node's memory.
+    if allotted := per_node or per_core * (cores or usable_cores(root)):
+        limits.append(allotted * 2**20 - psutil.Process().memory_info().rss)
+    return max(0, min(limits))
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """Yield the folders of this process's control groups and their parents, version 1 or 2."""
     membership, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / part for part in (group, *group.parents)):
-            for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                with suppress(OSError, ValueError):  # No such file, or "max".
-                    text = " ".join((folder / name).read_text() for name in files)
-                    quota, period = map(int, text.split())
-                    if quota > 0:
-                        yield quota // period
+        yield from (mount / controllers / part for part in (group, *group.parents))
+
+
+def _cgroup_cores(root: Path) -> Iterator[int]:
+    """Yield each control group's CPU quota."""
+    for folder in _cgroups(root):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield quota // period
+
+
+def _cgroup_memory(root: Path) -> Iterator[int]:
+    """Yield the bytes that are left under each control group's limit."""
+    for folder in _cgroups(root):
+        usage = {}
+        with suppress(OSError):
+            usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        for name, rows in _MEMORY_LIMITS.items():
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                yield int((folder / name).read_text()) - sum(int(usage.get(r, 0)) for r in rows)

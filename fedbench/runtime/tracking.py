@@ -3,6 +3,7 @@
 import hashlib
 import math
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -22,6 +23,15 @@ def require_tracker(name: str) -> None:
     if name != "none":
         with needs_extra(name, name, f"--track {name}"):
             import_module(name)
+
+
+def callers_trial() -> dict[str, None]:
+    """Return the variables that another process must not inherit while the caller has a W&B run.
+
+    In a trial of a W&B sweep or launch, they would make W&B take our run for the caller's.
+    """
+    has_run = getattr(sys.modules.get("wandb"), "run", None) is not None
+    return dict.fromkeys(("WANDB_SWEEP_ID", "WANDB_LAUNCH") if has_run else ())
 
 
 class Tracker:
@@ -81,20 +91,31 @@ def _tensorboard(folder: RunFolder, config: Mapping[str, Any]) -> Iterator[Log]:
 
 @contextmanager
 def _wandb(folder: RunFolder, config: Mapping[str, Any]) -> Iterator[Log]:
-    """Log to the run that this folder began as. W&B's own variables choose where that is."""
+    """Log to the run that this folder began as. W&B's own variables choose where that is.
+
+    A run that the calling program has open is left as it is, and stays `wandb.run`.
+    """
     import wandb
 
     begun = f"{folder.path} {folder.config.stat().st_mtime_ns}"
     with environment({"WANDB_ERROR_REPORTING": "false"}):
-        run = wandb.init(
-            project=wandb.env.get_project("fedbench"),
-            name="/".join(folder.path.parts[-3:]),
-            id=hashlib.sha256(begun.encode()).hexdigest()[:16],
-            resume="allow",
-            config=dict(config),
-            dir=folder.path,
-            settings=wandb.Settings(silent=True, console="off", login_timeout=30),
-        )
+        with ExitStack() as stack:
+            if beside_the_callers := wandb.run is not None:
+                # In a trial of a sweep or a launch, W&B would give ours the id of the caller's run.
+                shared = wandb.setup().settings
+                for name, value in (("sweep_id", None), ("launch", False)):
+                    stack.callback(setattr, shared, name, getattr(shared, name))
+                    setattr(shared, name, value)
+            run = wandb.init(
+                project=wandb.env.get_project("fedbench"),
+                name="/".join(folder.path.parts[-3:]),
+                id=hashlib.sha256(begun.encode()).hexdigest()[:16],
+                resume="allow",
+                reinit="create_new" if beside_the_callers else None,
+                config=dict(config),
+                dir=folder.path,
+                settings=wandb.Settings(silent=True, console="off", login_timeout=30),
+            )
         run.define_metric("*", step_metric="round")
         try:
             yield lambda rounds, figures: run.log({"round": rounds, **figures})
