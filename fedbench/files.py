@@ -1,6 +1,7 @@
 """Read text however it was saved, and write files so that a kill never leaves half of one."""
 
 import json
+import math
 import os
 import tomllib
 import uuid
@@ -10,10 +11,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import charset_normalizer
+
 from fedbench.errors import InputError, listing
 
 PARTIAL = ".partial"
+NAME_THE_ENCODING = (
+    "Name its encoding, as in --encoding cp1251, gbk or shift_jis, or save it as UTF-8."
+)
 _LARGEST_TABLE = 2**28  # bytes
+_BYTE_ENCODINGS = ["utf_8", "cp1252"]
+#: In these, and in no others, digits and line ends have a zero byte.
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -21,23 +30,42 @@ def expand(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib would raise)
 
 
-def read_text(path: Path, largest: int) -> tuple[str, str]:
-    """Return a text file of at most `largest` bytes, and its encoding: Unicode, else Windows'."""
+def readable(text: str) -> str:
+    """Return a path or an argument as valid Unicode, even if the locale could not decode it."""
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+def find_encoding(path: Path, largest: int, encoding: str | None = None) -> str:
+    """Return the codec of a text file of at most `largest` bytes: `encoding`, or a usual one."""
     try:
         with path.open("rb") as file:
-            if path.stat().st_size > largest or len(content := file.read(largest + 1)) > largest:
-                raise ValueError(f"it is larger than {largest >> 20} MiB")
-        encoding: str = json.detect_encoding(content)
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            text = content.decode(encoding := "cp1252")
-        if "\0" in text:
-            raise ValueError("it is not text")
-    except (OSError, ValueError) as error:
-        cause = "it is not text" if isinstance(error, UnicodeError) else error
-        raise InputError(f"cannot read {path}: {cause}") from None
-    return text, encoding
+            if (size := path.stat().st_size) > largest or len(
+                content := file.read(size + 1)
+            ) > size:
+                raise InputError(f"cannot read {path}: it is larger than {largest >> 20} MiB")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    usual = _WIDE_ENCODINGS if b"\0" in content[:4096] else _BYTE_ENCODINGS
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=[encoding] if encoding else usual, threshold=math.inf
+    )
+    # The library can rank Windows-1252 above valid UTF-8 that has symbols, such as "≥5".
+    match = next((m for m in matches if m.encoding == "utf_8"), matches.best())
+    if match is None or (not encoding and match.encoding != "utf_8" and match.chaos > 1):
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise InputError(f"cannot read {path}: it is not text in {tried}. {NAME_THE_ENCODING}")
+    return "utf_8_sig" if match.encoding == "utf_8" and match.bom else match.encoding
+
+
+def read_text(path: Path, largest: int) -> tuple[str, str]:
+    """Return a text file of at most `largest` bytes, and its encoding."""
+    try:
+        used = find_encoding(path, largest)
+    except InputError as error:  # Only tables have --encoding.
+        raise InputError(str(error).replace(NAME_THE_ENCODING, "Save it as UTF-8.")) from None
+    if "\0" in (text := path.read_bytes().decode(used)):
+        raise InputError(f"cannot read {path}: it is not text")
+    return text, used
 
 
 def read_table(path: Path, largest: int = _LARGEST_TABLE) -> dict[str, Any]:

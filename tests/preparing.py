@@ -1,5 +1,6 @@
 """Helpers for the tests of `fedbench prepare`."""
 
+import csv
 import gzip
 import pickle
 import struct
@@ -14,6 +15,8 @@ from fedbench.cli.main import main
 from fedbench.data.prepared import PreparedFederation
 from fedbench.data.samples import Samples
 from fedbench.data.sources.cifar import CIFAR
+
+IID = ("--partition", "iid", "--num_clients", 2)
 
 
 @pytest.fixture
@@ -101,3 +104,16 @@ def write_cifar(root, size):
         (folder / name).write_bytes(pickle.dumps(batch, 2))
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}, 2))
     return root
+
+
+def save_table(path, /, **columns):
+    """Write columns as a CSV file in UTF-8, and return its path."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([[*columns], *zip(*columns.values(), strict=True)])
+    return path
+
+
+def inputs_of(federation):
+    """The names of the columns that a table's federation uses."""
+    return [column.name for column in federation.manifest.columns]

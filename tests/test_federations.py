@@ -40,7 +40,7 @@ def test_the_references_files_come_before_our_recipe_and_stay_untouched(run, tmp
         run(dataset="c10d03", data_root=tmp_path / "data")
     npz_federation(folder, [4] * 20, classes=10, shape=(3, 32, 32))
     before = sorted((tmp_path / "data").rglob("*"))
-    result = run(dataset="c10d03", data_root=tmp_path / "data", model="small-cnn")
+    result = run(dataset="c10d03", data_root=tmp_path / "data", model="small-cnn", batch_size=4)
     config = read_json(result.path)
     assert (config["data_partition"], config["data_path"]) == ("NPZ files, as given", str(folder))
     assert config["dataset"] == "Cifar10/dir_a03_20c_gtest10"

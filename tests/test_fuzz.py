@@ -22,7 +22,7 @@ from fedbench.data.recipe import Recipe, plan
 from fedbench.data.schemes import Dealt, Scheme
 from fedbench.data.sources.pool import SourceOptions
 from fedbench.data.sources.recognise import read_path
-from fedbench.data.sources.tables import read_rows
+from fedbench.data.sources.rows import read_rows
 from fedbench.flags import read_options
 from fedbench.job import Job
 from tests.support import npz_federation
@@ -122,7 +122,9 @@ def options(file):
 COLUMNS = [Column(name="a"), Column(name="b"), Column(name="t", categories=["w 1"])]
 FILES = {
     "table": text_file("t.csv", TABLE, prepared),
-    "rows": text_file("t.csv", TABLE, lambda f: encode(COLUMNS, read_rows(f, COLUMNS, None))),
+    "rows": text_file(
+        "t.csv", TABLE, lambda f: encode(COLUMNS, read_rows(f, COLUMNS, SourceOptions(), ignore))
+    ),
     "counts": text_file("t.csv", "site,0,1\nA,3,4\nB,5,0.5\n", lambda f: deal(f"table:{f}")),
     "bare counts": text_file("t.csv", "3;4\n5;6\n", lambda f: read_counts(f, ["a", "b"])),
     "scheme": text_file("s", "pathological:1", lambda f: deal(f.read_text("latin-1"))),

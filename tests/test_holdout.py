@@ -31,7 +31,7 @@ def test_the_cut_is_a_partition_that_keeps_every_seen_class(seed, tmp_path):
     assert bag_of(cut.global_test()) == bag_of(cut.pooled("test"))
 
 
-def test_a_run_reads_no_test_sample_and_is_kept_apart(tmp_path):
+def test_a_run_reads_no_test_sample_and_is_kept_apart(tmp_path, monkeypatch):
     trials = Trials("FedROD", tmp_path, {})
     options = trials.options(holdout=0.25)
     first = fedbench.run(**options)
@@ -41,6 +41,7 @@ def test_a_run_reads_no_test_sample_and_is_kept_apart(tmp_path):
 
     spoilt = [file for file in options["dataset"].rglob("*_x.npy") if "train" not in file.name]
     assert len(spoilt) == 6
+    monkeypatch.setattr(PreparedFederation, "read_digest", lambda self: self.manifest.digest)
     for file in spoilt:
         np.save(file, np.load(file) * np.nan)
     assert trials.run(holdout=0.25).metrics == first.metrics

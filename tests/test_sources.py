@@ -132,9 +132,11 @@ def test_real_data_goes_from_prepare_to_a_finished_run(
     assert len(everything(federation)) == total
     model = "simple-cnn" if federation.manifest.img_size else None
     metrics = run(dataset=federation.path, model=model, rounds=1, drop_last=False).metrics
-    assert all(
-        0 <= metrics[key] <= 1 for key in METRICS if key not in ("client_unseen_class_acc", "u25")
+    # With one image of most classes, nearly all are needed for training.
+    open_ended = (
+        [*METRICS][2:] if inside == "cifar-100-python" else ("client_unseen_class_acc", "u25")
     )
+    assert all(0 <= metrics[key] <= 1 for key in METRICS if key not in open_ended)
 
 
 def test_pfllibs_incomplete_mnist_is_refused_by_name(prepare, real_data):
@@ -265,7 +267,7 @@ def test_a_hugging_face_data_set_from_local_files(prepare, tmp_path, monkeypatch
     assert (federation.manifest.class_names[0], federation.manifest.num_clients) == ("j", 4)
     assert bag_of(federation.shard(2, "train")) == bag(PIXELS[20:30], LABELS[20:30])
     assert bag_of(federation.global_test()) == bag(PIXELS[40:], LABELS[40:])
-    table = {"a": [None, *range(49)], "b": list("xy") * 25, "kind": list("pq") * 25}
+    table = {"a": [None, *range(49)], "b": list("xxyyy") * 10, "kind": list("pq") * 25}
     hub.Dataset.from_dict(table).to_parquet(tmp_path / "t.parquet")
     assert "as --label_column" in prepare(f"hf:{tmp_path / 't.parquet'}", refused=True)
     manifest = prepare(f"hf:{tmp_path / 't.parquet'}", *IID, "--label_column", "kind").manifest

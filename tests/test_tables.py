@@ -80,8 +80,8 @@ def test_a_table_reads_the_same_however_it_was_saved(prepare, tmp_path, how):
 def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(
     prepare, run, tmp_path, capsys
 ):
-    rows = people(300)
-    test = [rows[0], *(["99", "1000000", "Atlantis", "old"] for _ in range(3)), *rows[1:30]]
+    rows, others = people(400)[:301], people(400)[301:]
+    test = [rows[0], *(["99", "1000000", "Atlantis", "old"] for _ in range(3)), *others]
     (tmp_path / "train.csv").write_text(text_of(rows))
     (tmp_path / "test.csv").write_text(text_of([row[::-1] for row in test]))
     federation = prepare(tmp_path / "train.csv", *IID, "--local_test_share", 0)
@@ -93,10 +93,10 @@ def test_the_encoding_is_fitted_on_training_rows_and_travels_with_the_predictor(
     ]
     np.testing.assert_allclose(federation.global_test().x, np.column_stack([scaled, *towns]), 1e-5)
 
-    path = run(dataset=federation.path, rounds=10, lr=0.3).path
+    path = run(dataset=federation.path, model="linear", rounds=10, lr=0.3).path
     predictor = Predictor.load(path)
     labels = predictor.predict(federation.global_test().x, 1)
-    assert (labels.numpy() == federation.global_test().y)[3:].mean() > 0.7
+    assert (labels.numpy() == federation.global_test().y)[3:].mean() > 0.85
     assert predictor.predict(held, 1).equal(labels)
     assert predictor.predict(held.drop(columns="Label").to_dict("list"), 1).equal(labels)
     with pytest.raises(InputError, match="no columns named 'Town'"):
@@ -124,7 +124,13 @@ def test_a_point_is_in_doubt_once_the_table_has_had_decimal_commas(prepare, run,
 
     federation = prepare(new, *IID, "--decimal", ",")
     assert federation.manifest.columns[0].mean > 10_000
-    predict = ["predict", str(run(dataset=federation.path).path), "--client", "0", str(new)]
+    predict = [
+        "predict",
+        str(run(dataset=federation.path, batch_size=8).path),
+        "--client",
+        "0",
+        str(new),
+    ]
     assert (main(predict), doubt in capsys.readouterr().err) == (2, True)
     assert main([*predict, "--decimal", ","]) == 0
 
@@ -187,11 +193,11 @@ def test_columns_for_clients_codes_and_identifiers(prepare, tmp_path):
 
 def test_what_is_merged_or_hardly_used_is_said(prepare, tmp_path):
     labels = ["None", "none", "+", "-"]
-    rows = [[f"{max(i, 20)} kg", i, labels[i % 4]] for i in range(90)]
-    (tmp_path / "t.csv").write_text(text_of([["weight", "a", "y"], *rows]))
+    rows = [[f"lot {max(i, 20)}", i, labels[i % 4]] for i in range(90)]
+    (tmp_path / "t.csv").write_text(text_of([["batch", "a", "y"], *rows]))
     assert prepare(tmp_path / "t.csv", *IID).manifest.class_names == ["+", "-", "None"]
     assert "one class: 'None' = 'none'" in prepare.output.err
-    assert "weight is read as text" in prepare.output.err
+    assert "batch is read as text" in prepare.output.err
     own = ("--test_source", tmp_path / "t.csv")
     assert "its own test set" in prepare(tmp_path / "t.csv", *own, refused=True)
 
@@ -211,7 +217,7 @@ def changed(row, j, cell):
         (changed(5, 3, ""), "line 6: Label is missing"),
         (changed(0, 3, "kind"), "give yours as --label_column. Its widest is: Age"),
         (changed(0, 0, "class"), "may be in class, Label"),
-        (changed(0, 0, "Income"), "2 columns named 'Income'"),
+        (changed(0, 0, "Label"), "may be in Label, Label.1"),
         (text_of(people()) + "Total,1\n", "line 122: 2 cells"),
         (text_of(people()) + '1,2,x,"old\n1,2,x,old\n', "never closed"),
         ("a;y\n" + "1,234;0\n7;1\n" * 30, "line 2: the comma in 1,234"),

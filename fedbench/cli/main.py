@@ -1,12 +1,16 @@
 """Choose the command, and turn how it ended into an exit status. Nothing heavy is imported here."""
 
+import codecs
+import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from fedbench import __version__
+from fedbench.cli import advice
 from fedbench.errors import InputError, RunError, suggestion
 
 COMMANDS = {
@@ -32,6 +36,7 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the `fedbench` command."""
+    _escape_what_the_console_lacks()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(f"fedbench {__version__}" if command == "--version" else _usage())
@@ -42,21 +47,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"there is no command {command!r}.{suggestion(command, COMMANDS)}")
         status = import_module(f"fedbench.cli.{command.replace('-', '_')}").main(arguments)
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}{_where_flags_belong(command, str(error))}", file=sys.stderr)
         return BAD_INPUT
     except RunError as error:
         print(
-            f"error: {error}\nThe run has stopped; with the same options, --resume continues it.",
-            file=sys.stderr,
+            f"error: {error}\n{advice.after_failure(command, str(error))}".strip(), file=sys.stderr
         )
         return FAILED
     except KeyboardInterrupt:
-        advice = (
-            " The same command with --resume continues the run."
-            if command in ("run", "niid", "adapt", "serve")
-            else ""
-        )
-        print(f"Interrupted.{advice}", file=sys.stderr)
+        print(f"Interrupted. {advice.after_interrupt(command)}".strip(), file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # As under `| head`: keep Python from flushing into it again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -68,6 +67,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     return int(status or DONE)
+
+
+def _escape_what_the_console_lacks() -> None:
+    """Print a character that the console's encoding lacks as an escape, instead of failing."""
+    codecs.register_error("fedbench.escape", _escaped)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="fedbench.escape")
+
+
+def _escaped(error: UnicodeError) -> tuple[str | bytes, int]:
+    """Give back the bytes of a file name that the locale could not decode, and escape the rest."""
+    assert isinstance(error, UnicodeEncodeError)
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.backslashreplace_errors(error)
+
+
+def _where_flags_belong(command: str, message: str) -> str:
+    """Complete advice on reading data, for the commands that have only another tool's flags."""
+    flags = r"--(\w+_columns?|encoding|header|decimal|letter_case|repeats|format)\b"
+    if command not in ("niid", "adapt") or not re.search(flags, message):
+        return ""
+    return (
+        "\nSuch flags belong to `fedbench prepare`: use it, and give its federation to "
+        "`fedbench run`. Or mend the data."
+    )
 
 
 def _stop(number: int, frame: object) -> None:

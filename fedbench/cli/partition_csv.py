@@ -1,6 +1,7 @@
 """`fedbench partition-csv`: NIID-Bench's CSV partitioner. Rows are copied as they are written."""
 
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -8,11 +9,14 @@ from fedbench.arguments import Parser
 from fedbench.cli.dialect import counting_clients_by
 from fedbench.cli.niid_data import PartitionOptions
 from fedbench.cli.prepare import warn
-from fedbench.config import AbsolutePath, option
+from fedbench.config import AbsolutePath, Names, option
 from fedbench.data.schemes import Dealt, Scheme
+from fedbench.data.sources.pool import SourceOptions
 from fedbench.data.sources.tables import open_labelled, read_labels
 from fedbench.errors import InputError, listing
 from fedbench.files import write_bytes
+
+_READING = {"encoding", "header", "letter_case", "text_columns"}
 
 
 class CsvOptions(PartitionOptions):
@@ -21,6 +25,10 @@ class CsvOptions(PartitionOptions):
     datadir: AbsolutePath = option(Path("data/creditcard.csv"), "the CSV file")
     outputdir: AbsolutePath = option(Path("data/creditcard"), "the folder for 0.csv, 1.csv, ...")
     label_column: str = option("Class", "the column of the labels")
+    encoding: str | None = option(None, "the file's; by default UTF-8, UTF-16 or Windows-1252")
+    header: Literal["auto", "yes", "no"] = option("auto", "with `no`, columns are named 1, 2, …")
+    letter_case: Literal["auto", "keep", "ignore"] = option("auto", "whether labels A and a differ")
+    text_columns: Names = option((), "the label column, if its numbers are codes")
     n_parties: int = option(10, "the number of files", ge=1, le=10**6)
 
 
@@ -34,16 +42,19 @@ def main(argv: list[str]) -> None:
         raise InputError(
             f"--partition {options.partition} is for `fedbench prepare --client_column`"
         )
-    sheet, label = open_labelled(options.datadir, options.label_column)
-    y, names = read_labels([(sheet, label)], warn)
+    reading = SourceOptions.parse(options.model_dump(include={"label_column", *_READING}))
+    sheet, label = open_labelled(options.datadir, reading, warn, verbatim=True)
+    y, names = read_labels([(sheet, label)], reading, warn)
     random = np.random.RandomState(options.init_seed)
     with counting_clients_by("--n_parties"):
-        parties = scheme.deal(Dealt(y, None, names, options.n_parties, 10, random), warn)
-    header = sheet.header.text
-    newline = header[len(header.rstrip("\r\n")) :]
+        parties = scheme.deal(
+            Dealt(y, None, names, options.n_parties, 10, random, reading.encoding), warn
+        )
+    header, first = sheet.header.text, sheet.header.text or sheet.texts[0]
+    newline = first[len(first.rstrip("\r\n")) :] or "\n"
     files = {}
     for k, own in enumerate(parties):
-        rows = (sheet.rows[i].text.rstrip("\r\n") + newline for i in random.permutation(own))
+        rows = (sheet.texts[i].rstrip("\r\n") + newline for i in random.permutation(own))
         files[options.outputdir / f"{k}.csv"] = (header + "".join(rows)).encode(sheet.encoding)
     earlier = (file for file in options.outputdir.glob("*.csv") if file.stem.isdecimal())
     if others := sorted(file.name for file in earlier if file.read_bytes() != files.get(file)):

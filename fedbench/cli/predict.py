@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from fedbench.arguments import Parser
+from fedbench.cli.prepare import warn
 from fedbench.config import Options, option
-from fedbench.data.sources.images import image_files
-from fedbench.errors import InputError
+from fedbench.data.sources.images import image_files, is_stray
+from fedbench.data.sources.pool import TextOptions
+from fedbench.errors import InputError, listing
 from fedbench.serving.predictor import Predictor
 
 
@@ -24,11 +26,10 @@ class ChoiceOptions(Options):
     model: str | None = option(None, "the run's package.module:factory, if it had one")
 
 
-class PredictOptions(ChoiceOptions):
-    """Where it runs."""
+class PredictOptions(TextOptions, ChoiceOptions):
+    """Where it runs, and how a table is written."""
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
-    decimal: Literal[".", ","] | None = option(None, "a table's decimal mark; by default found out")
 
 
 def open_run(parsed: Namespace, options: ChoiceOptions, device: str = "cpu") -> Predictor:
@@ -72,7 +73,7 @@ def _labels(
         yield from zip(({"file": str(file)} for file in files), labels, strict=True)
         return
     for path in paths:
-        inputs = predictor._read_rows(path, options.decimal)
+        inputs = predictor._read_rows(path, options, warn)
         labels = predictor.predict(inputs, options.client, view=options.view).tolist()
         yield from (({"file": str(path), "row": i + 1}, label) for i, label in enumerate(labels))
 
@@ -81,6 +82,9 @@ def _images_at(path: Path) -> list[Path]:
     files = image_files(path) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} holds no image files")
+    inside = {p for p in path.iterdir() if not is_stray(p.name)} if path.is_dir() else set()
+    if others := sorted(other.name for other in inside - {*files}):
+        warn(f"in {path}, only image files are labelled, and not {listing(others, 5)}")
     return files
 
 

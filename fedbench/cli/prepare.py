@@ -13,7 +13,7 @@ from fedbench.config import AbsolutePath, option
 from fedbench.data.federation import Federation
 from fedbench.data.like import prepare_like
 from fedbench.data.locate import incompleteness
-from fedbench.data.overview import PICTURE, draw_labels, label_table
+from fedbench.data.overview import PICTURE, column_list, draw_labels, label_table
 from fedbench.data.prepare import prepare, prepare_setting, prepared_path
 from fedbench.data.recipe import Recipe
 from fedbench.data.schemes import Scheme
@@ -80,7 +80,7 @@ def _site(
     like, out = node.dealt.manifest, out or node.path / "own"
     made = prepare_like(source, request, Recipe.parse(given), like, node.card.federation, out)
     print(
-        f"{label_table(made.manifest)}\n\nNext:\n"
+        f"{label_table(made.manifest)}\n\n{column_list(made.manifest)}Next:\n"
         f"  fedbench join {shlex.quote(str(node.path))} --data {shlex.quote(str(out))}"
     )
 
@@ -131,7 +131,7 @@ def describe(federation: Federation) -> None:
     if manifest.target is not None:
         origin = f"; client {manifest.target} is the target"
     print(
-        f"{label_table(manifest)}\n\n"
+        f"{label_table(manifest)}\n\n{column_list(manifest)}"
         f"{manifest.num_clients} clients, {manifest.num_classes} classes, inputs of "
         f"{'×'.join(map(str, manifest.input_shape))} ({manifest.partition})\n"
         f"{sum(sizes)} training samples ({min(sizes)} to {max(sizes)} a client), "

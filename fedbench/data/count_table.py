@@ -1,20 +1,21 @@
 """A user's table of counts or shares: a row for each client, and a column for each class."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedbench.data.delimited import Sheet, read_sheet
-from fedbench.data.encoding import folded
-from fedbench.data.numbers import Notation, is_missing
+from fedbench.data.numbers import Notation
+from fedbench.data.spelling import folded, is_missing
 from fedbench.errors import InputError, listing
 
 _TOTALS = {"total", "totals", "grand total", "sum", "all"}
 
 
-def read_counts(path: Path, class_names: list[str]) -> NDArray[np.float64]:
+def read_counts(
+    path: Path, class_names: list[str], encoding: str | None = None
+) -> NDArray[np.float64]:
     """Return [client, class]. Class names may stand above, and client names to the left."""
 
     def is_first(cells: list[str]) -> bool:
@@ -23,16 +24,19 @@ def read_counts(path: Path, class_names: list[str]) -> NDArray[np.float64]:
         return numbers or _columns(cells, class_names) is not None
 
     wanted = f"that names the classes ({listing(class_names)}) or has a count for each"
-    sheet = read_sheet(path, is_first, wanted, repeats=False)
+    sheet = read_sheet(path, is_first, wanted, encoding=encoding, header_optional=True)
     if (columns := _columns(sheet.header.cells, class_names)) is None:
         sheet, columns = _without_header(sheet, len(class_names), wanted)
     for row in sheet.rows:
         if folded(row.cells[0]).rstrip(":") in _TOTALS:
             raise InputError(f"{path}, line {row.line}: a row of totals is no client. Delete it.")
     notation = Notation.of(sheet, columns, "Write thousands without a mark.")
-    table: NDArray[np.float64] = np.nan_to_num([notation.column(sheet, j) for j in columns]).T
-    if not len(table) or table.min() < 0:
-        raise InputError(f"{path} needs a row of counts for each client, and none may be negative")
+    table = np.array([notation.column(sheet, j) for j in columns], np.float64).T
+    table[np.isnan(table)] = 0
+    if not len(table) or table.min() < 0 or np.isinf(table).any():
+        raise InputError(
+            f"{path} needs a row of counts for each client, and none may be negative or infinite"
+        )
     for row, counts in zip(sheet.rows, table, strict=True):
         if not counts.any():
             raise InputError(f"{path}, line {row.line}: this client gets no sample. Delete it.")
@@ -61,5 +65,6 @@ def _without_header(sheet: Sheet, num_classes: int, wanted: str) -> tuple[Sheet,
             f"{sheet.path} has {len(first)} columns for {num_classes} classes: "
             "name them in a header"
         )
-    rows = [sheet.header, *sheet.rows]
-    return replace(sheet, rows=rows), list(range(len(first) - num_classes, len(first)))
+    whole = Sheet(sheet.path, sheet.header, [sheet.header, *sheet.rows])
+    whole.separator = sheet.separator
+    return whole, list(range(len(first) - num_classes, len(first)))

@@ -51,7 +51,7 @@ def _shift(pool: Pool, recipe: Recipe, random: Random, warn: Warn) -> Plan:
     text, share = recipe.partition or "dirichlet:1", recipe.target_share or 0.25
     if (scheme := Scheme.parse(text)).name == "natural":
         raise InputError("--target shift deals the sources anew: it takes no --partition natural")
-    asked = recipe.num_clients, recipe.min_samples, random
+    asked = recipe.num_clients, recipe.min_samples, random, pool.options.encoding
     dealt = scheme.deal(Dealt(pool.y[rest], None, pool.class_names, *asked), warn)
     sources = [rest[own] for own in dealt]
     test, usable = (held[part] for part in partition.hold_out(pool.y[held], POOL_SHARE, random))

@@ -28,6 +28,8 @@ class Description(BaseModel):
     #: Where the split into clients comes from. Every run records it.
     partition: str
     recipe: dict[str, str | int | float | bool] = {}
+    #: A digest of the source's samples and of the recipe, which the recipe's seed does not change.
+    origin: str | None = None
     class_names: list[str]
     #: For domain adaptation, the client that alone is scored. The others are sources.
     target: int | None = None
@@ -36,6 +38,10 @@ class Description(BaseModel):
     normalisation: Normalisation | None
     #: How the columns of a table became inputs.
     columns: list[Column] | None = None
+    #: The source's columns that are no inputs, each with the reason.
+    left_out: dict[str, str] = {}
+    #: For image files, the values of 16-bit pixels that became 0 and 255. Without it, all of them.
+    pixel_range: tuple[int, int] | None = None
     #: The noise on each client's training inputs.
     noise: list[Noise] | None = None
 
@@ -88,9 +94,31 @@ class Federation(ABC):
         """Read the target's validation samples, if it has any."""
         return None
 
+    @property
+    def stored(self) -> "StoredFederation | None":
+        """The folder on this machine that the samples are read from, if there is one."""
+        return None
+
     def pooled(self, split: Split = "train") -> Samples:
         """Read all clients' training or test samples, in client order."""
         return Samples.joined([self.shard(k, split) for k in range(self.manifest.num_clients)])
+
+
+class StoredFederation(Federation):
+    """A federation that is all of one folder's samples."""
+
+    @property
+    def stored(self) -> "StoredFederation":
+        """Itself."""
+        return self
+
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """Return the files that hold samples."""
+
+    @abstractmethod
+    def read_digest(self) -> str:
+        """Read every sample, and return the digest of what the files hold now."""
 
 
 class Digest:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import warnings
 from typing import Any
 
@@ -47,12 +48,16 @@ def deal_by_flower(
 
 def _keywords(arguments: str) -> dict[str, Any]:
     """Read `name=value,...`, where a value is a Python literal or a bare word. Nothing is run."""
-    call = ast.parse(f"f({arguments})", mode="eval").body
-    if not isinstance(call, ast.Call) or call.args:
-        raise ValueError("write its arguments as name=value,...")
-    return {
-        str(word.arg): word.value.id
-        if isinstance(word.value, ast.Name)
-        else ast.literal_eval(word.value)
-        for word in call.keywords
-    }
+    keywords: dict[str, Any] = {}
+    for pair in filter(str.strip, re.split(r",(?=\s*(?:\w+\s*=|$))", arguments)):
+        name, equals, value = map(str.strip, pair.partition("="))
+        if not equals or not name.isidentifier() or name in keywords:
+            raise ValueError("write its arguments as name=value,..., each name once")
+        try:
+            word = value.title() if value.lower() in ("true", "false", "none") else value
+            keywords[name] = ast.literal_eval(word)
+        except (ValueError, SyntaxError):
+            if not re.fullmatch(r"[\w .-]+", value):
+                raise ValueError(f"the value of {name} is malformed: put text in quotes") from None
+            keywords[name] = value
+    return keywords

@@ -1,23 +1,31 @@
 """A site's own data as one client of a federation: its classes, its shape, its preprocessing."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 from scipy import sparse
 
 from fedbench.data import partition
-from fedbench.data.encoding import Column, confirm, encode, folded
+from fedbench.data.contrast import FAINT, faint_range
+from fedbench.data.encoding import Column, EncodedTable, Texts, confirm
 from fedbench.data.federation import Description, Manifest
+from fedbench.data.fitting import check_categories
 from fedbench.data.prepare import adjusted, preparing
 from fedbench.data.prepared import PreparedFederation, Stream, write_federation
 from fedbench.data.recipe import Recipe
+from fedbench.data.repeats import Watched, each_once
 from fedbench.data.samples import Inputs
-from fedbench.data.sources.known import Request, open_source
-from fedbench.data.sources.pool import Pool
+from fedbench.data.sources.known import Request, read_source
+from fedbench.data.sources.pool import Pool, Warn
 from fedbench.data.sources.tables import column_key
+from fedbench.data.spelling import folded, loose
 from fedbench.errors import InputError, listing, suggestion
+from fedbench.files import readable
 
 
 def prepare_like(
@@ -25,43 +33,57 @@ def prepare_like(
 ) -> PreparedFederation:
     """Write all of `source` as one client of the federation with the digest `federation`."""
     options = request.options
-    if options.img_size or options.normalise != "auto":
-        raise InputError("--like settles --img_size and --normalise")
+    if options.img_size or options.normalise != "auto" or options.keep_columns:
+        raise InputError("--like settles --img_size, --normalise and --keep_columns")
     texts = tuple(c.name for c in like.columns or [] if c.categories is not None)
     side = like.img_size if len({*like.input_shape[1:]}) == 1 else None
-    options = options.model_copy(update={"img_size": side, "text_columns": texts})
+    settled: dict[str, Any] = {"img_size": side, "text_columns": (*texts, *options.text_columns)}
+    if like.columns and len({*map(folded, like.class_names)}) < like.num_classes:
+        settled["letter_case"] = "keep"
+    options = options.model_copy(update=settled)
+    reading = options.model_copy(update={"pixel_range": options.pixel_range or like.pixel_range})
     with preparing(source, out) as stack:
-        pool = adjusted(open_source(source, replace(request, options=options), stack), options)
-        y = _labels(pool, like.class_names)
-        pool = _encoded(pool, like.columns) if pool.table or like.columns else _shaped(pool, like)
+        pool = adjusted(read_source(source, replace(request, options=reading), stack), options)
+        pool = replace(pool, y=_labels(pool, like.class_names), options=options)
+        if pool.table or like.columns:
+            pool = _encoded(pool, like.columns, source, request.warn)
+        else:
+            pool = _shaped(pool, like)
+        if options.repeats == "drop":
+            pool = each_once(pool, request.warn)
+        y, watched = pool.y, Watched(pool)
         if pool.is_test is None:
             random, everything = np.random.RandomState(recipe.seed), np.arange(len(y))
-            train, test = partition.train_test(everything, 1 - recipe.local_test_share, random)
+            split = partition.train_test(everything, 1 - recipe.local_test_share, random)
+            [(train, test)] = partition.train_every_class([split], y)
         else:
             train, test = np.flatnonzero(~pool.is_test), np.flatnonzero(pool.is_test)
         if not len(train):
             raise InputError(f"no sample of {source} is left for training")
         description = Description(
             partition=f"a site's own data, seed {recipe.seed}",
-            recipe={"source": Path(source).name, "like": federation},
+            recipe={"source": readable(Path(source).name), "like": federation},
             class_names=like.class_names,
             target=like.target,
             normalisation=pool.normalisation,
             columns=like.columns,
+            left_out=dict(pool.left_out),
+            pixel_range=pool.pixel_range,
         )
-        streams = Stream(y[train], pool.chunks(train)), Stream(y[test], pool.chunks(test))
-        return write_federation(out, description, [streams], None)
+        chunks = watched.pool.chunks
+        streams = Stream(y[train], chunks(train)), Stream(y[test], chunks(test))
+        check = partial(watched.check, train, test, request.warn)
+        return write_federation(out, description, [streams], None, check=check)
 
 
 def _labels(pool: Pool, class_names: list[str]) -> partition.Index:
     """Number the classes as the federation does. They are matched by name, never by position."""
     # A site whose labels are all numbers has read 01 as 1.
     labels = {str(int(name)): c for c, name in enumerate(class_names) if name.isdecimal()}
-    labels |= {folded(name): c for c, name in enumerate(class_names)}
+    alike = Counter(map(loose, class_names))
+    labels |= {loose(name): c for c, name in enumerate(class_names) if alike[loose(name)] == 1}
     labels |= {name: c for c, name in enumerate(class_names)}
-    numbers = np.array(
-        [labels.get(name, labels.get(folded(name), -1)) for name in pool.class_names]
-    )
+    numbers = np.array([labels.get(name, labels.get(loose(name), -1)) for name in pool.class_names])
     if unknown := [pool.class_names[c] for c in np.unique(pool.y) if numbers[c] < 0]:
         raise InputError(
             f"the federation has no class {listing(map(repr, unknown))}; its classes are "
@@ -71,18 +93,24 @@ def _labels(pool: Pool, class_names: list[str]) -> partition.Index:
     return y
 
 
-def _encoded(pool: Pool, columns: list[Column] | None) -> Pool:
+def _encoded(pool: Pool, columns: list[Column] | None, source: str, warn: Warn) -> Pool:
     """Encode a table with the federation's moments and categories."""
     if not (pool.table and columns):
         raise InputError(f"the federation's data is {'a' if columns else 'no'} table, unlike this")
-    own = {column_key(name): values for name, values in pool.table.items()}
-    table = {c.name: own[key] for c in columns if (key := column_key(c.name)) in own}
+    own = {column_key(name): name for name in pool.table} | {name: name for name in pool.table}
+    used = {c.name: name for c in columns if (name := own.get(c.name, own.get(column_key(c.name))))}
+    table = {name: pool.table[own_name] for name, own_name in used.items()}
     if lacking := [c.name for c in columns if c.name not in table]:
         raise InputError(f"the table lacks the federation's column {listing(lacking)}")
-    if odd := [c.name for c in columns if c.categories is None and table[c.name].dtype == object]:
+    if odd := [
+        c.name for c in columns if c.categories is None and isinstance(table[c.name], Texts)
+    ]:
         raise InputError(f"the column {listing(odd)} must hold numbers, as in the federation")
     confirm(pool.notations, columns)
-    return replace(pool, read=lambda at: encode(columns, {n: v[at] for n, v in table.items()}))
+    check_categories(columns, table, source, warn)
+    unused = {name: "the federation lacks it" for name in pool.table if name not in used.values()}
+    read = EncodedTable(columns, table).__getitem__
+    return replace(pool, read=read, table=None, left_out={**pool.left_out, **unused})
 
 
 def _shaped(pool: Pool, like: Manifest) -> Pool:
@@ -111,5 +139,12 @@ def _shaped(pool: Pool, like: Manifest) -> Pool:
         return x
 
     if pool.normalisation and normalisation:
+        faint = faint_range(pool, np.arange(len(pool.y))) is not None
+        if faint != (max(normalisation.std) < FAINT):
+            mine, theirs = ("a small part", "all") if faint else ("all", "a small part")
+            raise InputError(
+                f"these images use {mine} of the range from 0 to 255, and the federation's use "
+                f"{theirs} of it. Scale yours like the federation's."
+            )
         normalisation = replace(normalisation, scale=pool.normalisation.scale)
     return replace(pool, read=read, normalisation=normalisation)

@@ -105,4 +105,7 @@ def _is_federation(path: Path) -> bool:
 def _open(path: Path) -> Federation | None:
     if (path / MANIFEST).is_file():
         return PreparedFederation.open(path.resolve())
-    return NpzFederation.open(path.resolve()) if is_npz_layout(path) else None
+    federation = NpzFederation.open(path.resolve()) if is_npz_layout(path) else None
+    if federation and federation.leak:
+        raise InputError(f"{path}: {federation.leak}")
+    return federation

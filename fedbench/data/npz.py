@@ -8,15 +8,17 @@ Each file has one member, `data`: a pickled dict of normalised inputs `x` and la
 import io
 import re
 import zipfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from fedbench.data.federation import SPLITS, Digest, Federation, Manifest, Split
+from fedbench.data.federation import SPLITS, Digest, Manifest, Split, StoredFederation
+from fedbench.data.integrity import note_as_verified, stamps_of
 from fedbench.data.pickles import load_arrays
+from fedbench.data.repeats import Prints, Tally, fingerprints
 from fedbench.data.samples import Samples
 from fedbench.data.sources.archives import check_members, room_for
 from fedbench.data.sources.pool import MOST_CLASSES
@@ -41,6 +43,8 @@ def read_npz(path: Path) -> Samples:
         (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(member)
         data = load_arrays(member).item()
         x, labels = np.asarray(data["x"], dtype=np.float32), np.asarray(data["y"])
+        if labels.ndim == 2 and 1 in labels.shape:  # A numpy.matrix has two axes.
+            labels = labels.ravel()
         if not np.isfinite(x).all():
             raise ValueError("x holds NaN or infinity")
         if labels.size and not np.isin(labels, np.arange(MOST_CLASSES)).all():
@@ -52,18 +56,21 @@ def read_npz(path: Path) -> Samples:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
-class NpzFederation(Federation):
+@dataclass(frozen=True)
+class NpzFederation(StoredFederation):
     """A folder in the reference's layout, with any number of clients and classes."""
+
+    #: Why no run may use it, if its test samples are copies of its training samples.
+    leak: str | None = None
 
     @classmethod
     def open(cls, path: Path) -> "NpzFederation":
         """Check and count every file, since this layout has no manifest to trust."""
         declared = _declared_sizes(path / "config.json")
         num_clients = _count_clients(path, declared.get("num_clients"))
-        files = [_file(path, k, split) for k in range(num_clients) for split in SPLITS]
-        if (path / GLOBAL_TEST).exists():
-            files.append(path / GLOBAL_TEST)
-        labels, shape, digest = [], None, Digest()
+        files = _files(path, num_clients)
+        before = stamps_of(files)
+        labels, prints, shape, digest = [], [], None, Digest()
         for file in files:
             samples = read_npz(file)
             if len(samples):
@@ -75,6 +82,7 @@ class NpzFederation(Federation):
             elif file.parent != path / "test":
                 raise InputError(f"{file} holds no samples")
             labels.append(samples.y)
+            prints.append(fingerprints(samples.x))
             digest.add(f"{samples.x.shape}{samples.x.dtype}", samples.x, samples.y)
         assert shape is not None
         num_classes = _count_classes(path, np.concatenate(labels), declared.get("num_classes"))
@@ -94,7 +102,9 @@ class NpzFederation(Federation):
             test_counts=counts[1 : 2 * num_clients : 2],
             global_counts=counts[-1] if len(files) % 2 else None,
         )
-        return cls(path, manifest)
+        federation = cls(path, manifest, _leak(prints, labels))
+        note_as_verified(federation, before)
+        return federation
 
     def shard(self, client_id: int, split: Split) -> Samples:
         """Read one client's training or test samples."""
@@ -104,12 +114,39 @@ class NpzFederation(Federation):
         """Read the global test set."""
         return self._read(self.path / GLOBAL_TEST)
 
+    def files(self) -> list[Path]:
+        """Return each client's two files, then the global test set's."""
+        return _files(self.path, self.manifest.num_clients)
+
+    def read_digest(self) -> str:
+        """Open the folder again, which reads every sample."""
+        return self.open(self.path).manifest.digest
+
     def _read(self, file: Path) -> Samples:
         return replace(read_npz(file), normalisation=self.manifest.normalisation)
 
 
 def _file(path: Path, client_id: int, split: Split) -> Path:
     return path / split / f"{client_id}.npz"
+
+
+def _files(path: Path, num_clients: int) -> list[Path]:
+    files = [_file(path, k, split) for k in range(num_clients) for split in SPLITS]
+    return [*files, path / GLOBAL_TEST] if (path / GLOBAL_TEST).exists() else files
+
+
+def _leak(prints: list[Prints], labels: list[NDArray[np.int64]]) -> str | None:
+    """Hold the local test files, and then the global one, against the training files."""
+
+    def joined(part: slice) -> tuple[Prints, NDArray[np.int64]]:
+        return np.concatenate(prints[part]), np.concatenate(labels[part])
+
+    local = len(labels) // 2 * 2
+    tally = Tally(*joined(slice(0, local, 2)))
+    advice = "`fedbench prepare` takes this folder with --repeats drop or --repeats keep."
+    tests = [slice(1, local, 2), *([slice(local, None)] if len(labels) > local else [])]
+    found = (tally.overlap(tally.copies(*joined(part)), advice) for part in tests)
+    return next(filter(None, found), None)
 
 
 def _declared_sizes(file: Path) -> dict[str, int]:

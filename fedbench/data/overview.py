@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedbench.data.federation import Manifest
+from fedbench.errors import listing
 from fedbench.files import write_bytes
 
 PICTURE = "labels.png"
@@ -40,6 +41,20 @@ def label_table(manifest: Manifest) -> str:
     if len(counts) > _MOST_ROWS or manifest.num_classes > _MOST_COLUMNS:
         lines.append("The picture and manifest.json have the rest.")
     return "\n".join(lines)
+
+
+def column_list(manifest: Manifest) -> str:
+    """Return a line of the columns that are inputs and a line of the others, if there are any."""
+    used = [
+        _shortened(column.name, 40)
+        + ("" if column.categories is None else f" ({len(column.categories)} categories)")
+        for column in manifest.columns or ()
+    ]
+    unused = [f"{_shortened(name, 40)} ({reason})" for name, reason in manifest.left_out.items()]
+    lines = [f"Columns used: {listing(used, 100)}\n"] if used else []
+    if used or unused:
+        lines.append(f"Columns left out: {listing(unused, 100) or 'none'}\n")
+    return "".join(lines)
 
 
 def draw_labels(manifest: Manifest, path: Path) -> None:

@@ -19,9 +19,12 @@ _BULK_EFFORT = 40_000_000
 
 
 def hold_out(labels: Index, share: float, random: Random) -> tuple[Index, Index]:
-    """Return (the rest, a random `share` of each class), both in shuffled order."""
+    """Return (the rest, a random `share` of each class but never all of it), both shuffled."""
     classes = [random.permutation(members) for members in _groups(labels)]
-    cuts = [np.split(members, [round(share * len(members))]) for members in classes]
+    cuts = [
+        np.split(members, [min(round(share * len(members)), len(members) - 1)])
+        for members in classes
+    ]
     held, rest = (random.permutation(np.concatenate(part)) for part in zip(*cuts, strict=True))
     return rest, held
 
@@ -33,29 +36,77 @@ def train_test(members: Index, train_share: float, random: Random) -> tuple[Inde
     return train, test
 
 
+def train_every_class(
+    splits: Sequence[tuple[Index, Index]], labels: Index
+) -> list[tuple[Index, Index]]:
+    """Move one test sample to its client's training set for each class that nobody trains on."""
+    trained = np.unique(np.concatenate([np.unique(labels[train]) for train, _ in splits]))
+    mended = []
+    for train, test in splits:
+        classes, firsts = np.unique(labels[test], return_index=True)
+        moved = firsts[~np.isin(classes, trained)]
+        trained = np.append(trained, labels[test[moved]])
+        if len(moved):
+            mended.append((np.append(train, test[moved]), np.delete(test, moved)))
+        else:
+            mended.append((train, test))
+    return mended
+
+
 def iid(labels: Index, num_clients: int, random: Random) -> list[Index]:
     """Shuffle, and split evenly."""
     return np.array_split(random.permutation(len(labels)), num_clients)
 
 
 def dirichlet(
-    labels: Index, num_clients: int, alpha: float, least: int, random: Random
+    labels: Index,
+    num_clients: int,
+    alpha: float,
+    least: int,
+    random: Random,
+    *,
+    reserve: bool = False,
 ) -> list[Index]:
     """Split each class by shares from Dirichlet(α), until every client has `least` samples.
 
     As in PFLlib, a client that already holds its even part of the pool gets no later class.
+    With `reserve`, the first draw is kept, and the largest clients fill up those that are short.
     """
     _require_enough(labels, num_clients, least)
     classes = _groups(labels)
     attempts = max(1, _EFFORT // ((num_clients + 50) * len(classes)))
     for _ in range(attempts):
         sizes = _draw_sizes([len(members) for members in classes], num_clients, alpha, random)
+        if sizes is not None and reserve:
+            _fill_up(sizes, least, random)
         if sizes is not None and sizes.sum(0).min() >= least:
             return _hand_out(classes, sizes, random)
+    remedy = "" if reserve else f"dirichlet:{alpha}:reserve, which fills up the small clients, or "
     raise InputError(
-        f"none of {attempts} draws from Dirichlet({alpha}) gave all {num_clients} clients "
-        f"{least} samples: use more data, a larger α, or a lower --num_clients or --min_samples"
+        f"none of {attempts} draws from Dirichlet({alpha}) gave all {num_clients} clients {least} "
+        f"samples: use {remedy}more data, a larger α, or a lower --num_clients or --min_samples"
     )
+
+
+def _fill_up(sizes: Index, least: int, random: Random) -> None:
+    """Bring every client of a table [class, client] to `least` samples, in place.
+
+    A client gets more of its own largest class, or of a random one if it has none, so that its
+    labels stay skewed. The samples come from the client that can best spare that class.
+    """
+    held, totals = sizes.sum(0), sizes.sum(1)
+    for client in random.permutation(np.flatnonzero(held < least)):
+        own = sizes[:, client]
+        label = own.argmax() if own.any() else random.choice(len(own), p=totals / totals.sum())
+        while (lacking := least - held[client]) > 0:
+            spare = np.minimum(sizes[label], held - least)
+            if spare.max() <= 0:
+                label = sizes[:, held.argmax()].argmax()
+                continue
+            donor = spare.argmax()
+            moved = min(lacking, spare[donor])
+            sizes[label, [donor, client]] += -moved, moved
+            held[[donor, client]] += -moved, moved
 
 
 def _draw_sizes(class_sizes: list[int], clients: int, alpha: float, random: Random) -> Index | None:
@@ -83,6 +134,7 @@ def quantity(
     rest, bulk = len(labels) - given * num_clients, max(1, 100_000 // num_clients)
     for _ in range(_BULK_EFFORT // 100_000):
         draws = random.dirichlet(np.full(num_clients, alpha), bulk)
+        draws = draws[np.isfinite(draws).all(1)]  # A tiny α can underflow to 0 / 0.
         for shares in draws[draws.min(1) * rest >= least - given]:
             if (sizes := given + _cut(rest, shares)).min() >= least:
                 return np.split(order, np.cumsum(sizes)[:-1])

@@ -9,6 +9,9 @@ import numpy as np
 _RECONSTRUCT = np.empty(0).__reduce__()[0]
 _ALLOWED = {
     ("numpy", "ndarray"): np.ndarray,
+    # A matrix is an array that always has two axes, so it is read as a plain one.
+    ("numpy", "matrix"): np.ndarray,
+    ("numpy.matrixlib.defmatrix", "matrix"): np.ndarray,
     ("numpy", "dtype"): np.dtype,
     ("numpy.core.multiarray", "_reconstruct"): _RECONSTRUCT,
     ("numpy._core.multiarray", "_reconstruct"): _RECONSTRUCT,

@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from fedbench.data.contrast import stretched
 from fedbench.data.domains import plan_any
-from fedbench.data.encoding import Column, Values, confirm, encode
 from fedbench.data.federation import Description
+from fedbench.data.fitting import fitted
 from fedbench.data.noise import client_noises, shift_noises, with_noise
+from fedbench.data.origin import origin
 from fedbench.data.partition import Index
 from fedbench.data.prepared import PreparedFederation, Stream, check_destination, write_federation
 from fedbench.data.recipe import Plan, Recipe
+from fedbench.data.repeats import Watched, each_once
 from fedbench.data.samples import NORMALISATIONS, Noise
 from fedbench.data.settings import Setting
 from fedbench.data.sources import fedrs
@@ -24,6 +27,7 @@ from fedbench.data.sources.images import resized
 from fedbench.data.sources.known import Request, open_known, open_source
 from fedbench.data.sources.pool import TABLE_OPTIONS, Pool, SourceOptions, Warn
 from fedbench.errors import InputError, listing
+from fedbench.files import readable
 
 
 def prepared_path(data_root: Path, name: str) -> Path:
@@ -46,9 +50,9 @@ def prepare(source: str, request: Request, recipe: Recipe, out: Path) -> Prepare
     """Write a federation of any source to `out`."""
     with preparing(source, out) as stack:
         pool = adjusted(open_source(source, request, stack), request.options)
-        return write_plan(
-            pool, plan_any(pool, recipe, request.warn), out, Path(source).name, request.warn
-        )
+        made = plan_any(pool, recipe, request.warn)
+        made_from = origin(source, request.options, recipe)
+        return write_plan(pool, made, out, Path(source).name, request.warn, origin=made_from)
 
 
 def prepare_setting(setting: Setting, request: Request, out: Path) -> PreparedFederation:
@@ -57,8 +61,12 @@ def prepare_setting(setting: Setting, request: Request, out: Path) -> PreparedFe
         raise InputError(f"--source {request.path} does not exist")
     with preparing(setting.name, out) as stack:
         if setting.source == "fedrs":
-            return _prepare_fedrs(setting, out, request.path or request.data_root / "FedRS")
+            return _prepare_fedrs(
+                setting, out, request.path or request.data_root / "FedRS", request.warn
+            )
         pool = adjusted(open_known(setting.source, request, stack), request.options)
+        if request.options.repeats == "drop":
+            pool = each_once(pool, request.warn)
         return deal(pool, setting, out, request.warn)
 
 
@@ -87,7 +95,12 @@ def deal(pool: Pool, setting: Setting, out: Path, warn: Warn = print) -> Prepare
 
 def adjusted(pool: Pool, options: SourceOptions) -> Pool:
     """Apply `img_size` and `normalise`, and refuse options that this source would ignore."""
-    if idle := [f"--{o}" for o in TABLE_OPTIONS if getattr(options, o) and o not in pool.heeded]:
+    given = options.model_dump(include=set(TABLE_OPTIONS), exclude_defaults=True)
+    given.pop("encoding", None)  # It may be meant for the file of --partition table.
+    idle = [f"--{name}" for name in given if name not in pool.heeded]
+    if options.pixel_range and not pool.pixel_range:
+        idle.append("--pixel_range")
+    if idle:
         raise InputError(f"this kind of source takes no {listing(idle)}")
     side, name = options.img_size, options.normalise
     if side is None and name == "auto":
@@ -107,12 +120,26 @@ def adjusted(pool: Pool, options: SourceOptions) -> Pool:
 
 
 def write_plan(
-    pool: Pool, made: Plan, out: Path, source: str, warn: Warn, setting: Setting | None = None
+    pool: Pool,
+    made: Plan,
+    out: Path,
+    source: str,
+    warn: Warn,
+    setting: Setting | None = None,
+    *,
+    origin: str | None = None,
 ) -> PreparedFederation:
     """Fit a table's encoding on the training rows, add any noise, and write the federation."""
-    recipe, columns = made.recipe, None
+    recipe, columns, training = made.recipe, None, np.concatenate(made.train)
     if pool.table:
-        pool, columns = _encoded(pool, np.concatenate(made.train), warn)
+        pool, columns = fitted(pool, training, warn)
+    watched = Watched(stretched(pool, training, warn))
+    pool = watched.pool
+
+    def check() -> None:
+        tested = np.unique(np.concatenate([*made.test, made.global_test]))
+        watched.check(training, tested, warn)
+
     noises = None
     if recipe.noise:
         shape = pool.read(np.zeros(1, dtype=np.int64)).shape[1:]
@@ -142,17 +169,21 @@ def write_plan(
         "source": source,
         "samples": len(pool.y),
     }
+    facts = {key: readable(v) if isinstance(v, str) else v for key, v in facts.items()}
     inferred = "inferred recipe: " if setting and setting.inferred else ""
     aim = f", target {recipe.target} at {recipe.target_share}" if recipe.target else ""
     description = Description(
         setting=setting.name if setting else None,
-        partition=f"{inferred}{recipe.partition}{aim}, seed {recipe.seed}",
+        partition=readable(f"{inferred}{recipe.partition}{aim}, seed {recipe.seed}"),
         target=len(made.train) - 1 if recipe.target else None,
         recipe=facts | ({"complete_size": pool.complete_size} if pool.complete_size else {}),
+        origin=origin,
         class_names=pool.class_names,
         client_names=made.client_names,
         normalisation=pool.normalisation,
         columns=columns,
+        left_out=dict(pool.left_out),
+        pixel_range=pool.pixel_range,
         noise=noises,
     )
     clients = (
@@ -160,35 +191,14 @@ def write_plan(
         for k, (train, test) in enumerate(zip(made.train, made.test, strict=True))
     )
     if made.validation is None:
-        return write_federation(out, description, clients, stream(shared))
-    return write_federation(out, description, clients, None, stream([(made.validation, own[-1])]))
+        return write_federation(out, description, clients, stream(shared), check=check)
+    validation = stream([(made.validation, own[-1])])
+    return write_federation(out, description, clients, None, validation, check=check)
 
 
-def _encoded(pool: Pool, training: Index, warn: Warn) -> tuple[Pool, list[Column]]:
-    table = pool.table or {}
-    written = {"decimal_commas": any(notation.decimal == "," for notation in pool.notations)}
-    columns = [Column.fit(n, v[training]).model_copy(update=written) for n, v in table.items()]
-    confirm(pool.notations, columns)
-    if unique := [column.name for column in columns if column.categories == []]:
-        warn(f"no text occurs twice in the training rows of {listing(unique)}, so it is left out")
-    if rare := [
-        c.name for c in columns if c.categories and _mostly_rare(c, table[c.name][training])
-    ]:
-        warn(f"{listing(rare)} is read as text, and most of its values are too rare to be used")
-    if not (columns := [column for column in columns if column.categories != []]):
-        raise InputError("the table has no column that a model could learn from")
-    encoded = replace(pool, read=lambda at: encode(columns, {n: v[at] for n, v in table.items()}))
-    return encoded, columns
-
-
-def _mostly_rare(column: Column, values: Values) -> bool:
-    known = set(column.categories or ())
-    return 2 * sum(value in known for value in values) < len(values)
-
-
-def _prepare_fedrs(setting: Setting, out: Path, source: Path) -> PreparedFederation:
+def _prepare_fedrs(setting: Setting, out: Path, source: Path, warn: Warn) -> PreparedFederation:
     seed = setting.recipe.seed
-    clients, global_test = fedrs.read_fedrs(source, setting.num_clients, seed)
+    clients, global_test = fedrs.read_fedrs(source, setting.num_clients, seed, warn)
     description = Description(
         setting=setting.name,
         partition=f"FedRS NIID-1 folders, local split seed {seed}",

@@ -4,7 +4,7 @@ import errno
 import json
 import math
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
@@ -21,10 +21,11 @@ from fedbench.data.federation import (
     SPLITS,
     Description,
     Digest,
-    Federation,
     Manifest,
     Split,
+    StoredFederation,
 )
+from fedbench.data.integrity import is_intact
 from fedbench.data.samples import Inputs, Samples
 from fedbench.errors import InputError, check_version
 from fedbench.files import partial_path, write_bytes
@@ -32,17 +33,20 @@ from fedbench.files import partial_path, write_bytes
 MANIFEST = "manifest.json"
 _GLOBAL_TEST, _VALIDATION = "global_test", "validation"
 
+#: What the digest covers of a description: all that changes how a model sees the samples.
+_DIGESTED = {"normalisation", "noise"}
+
 
 def _stem(client_id: int | None, split: str) -> str:
     return f"clients/{client_id}/{split}"
 
 
-class PreparedFederation(Federation):
+class PreparedFederation(StoredFederation):
     """A folder written by `write_federation`."""
 
     @classmethod
     def open(cls, path: Path) -> "PreparedFederation":
-        """Read the manifest and check that every file is there, without opening a shard."""
+        """Read the manifest and check that the files hold the samples that it describes."""
         file = path / MANIFEST
         try:
             text = file.read_text(encoding="utf-8-sig")
@@ -53,7 +57,13 @@ class PreparedFederation(Federation):
         check_version(file, version, FORMAT_VERSION)
         assert manifest is not None
         federation = cls(path, manifest)
-        federation._check_files()
+        federation._check_sizes()
+        if not is_intact(federation):
+            federation.read_digest()  # If one file is to blame, this names it.
+            raise InputError(
+                f"{path} is damaged: its samples are not those that were prepared, by the digest "
+                f"in {MANIFEST}. Delete the folder and prepare it again."
+            )
         return federation
 
     def shard(self, client_id: int, split: Split) -> Samples:
@@ -91,18 +101,40 @@ class PreparedFederation(Federation):
             raise InputError(f"{self.path / stem}_*.npy is damaged: {error}") from None
         return samples
 
-    def _check_files(self) -> None:
+    def files(self) -> list[Path]:
+        """Return the inputs' and the labels' file of each set."""
+        suffixes = ("x.npz" if self.manifest.sparse else "x.npy", "y.npy")
+        return [self.path / f"{stem}_{suffix}" for stem in self._sets() for suffix in suffixes]
+
+    def read_digest(self) -> str:
+        """Digest the sets as `write_federation` did."""
+        digest = Digest()
+        digest.add(self.manifest.model_dump_json(include=_DIGESTED))
+        for stem, counts in self._sets().items():
+            samples = self._read(stem, counts)
+            digest.add(f"{samples.x.shape}{samples.x.dtype}", *_arrays_of(samples.x), samples.y)
+        return str(digest)
+
+    def _sets(self) -> dict[str, list[int]]:
+        """Return the label counts of each set by its files' stem, in the order of writing."""
         manifest = self.manifest
-        sizes = {
-            _stem(client_id, split): sum(counts)
-            for split, table in zip(
-                SPLITS, (manifest.train_counts, manifest.test_counts), strict=True
+        sets = {
+            _stem(client_id, split): counts
+            for client_id, both in enumerate(
+                zip(manifest.train_counts, manifest.test_counts, strict=False)
             )
-            for client_id, counts in enumerate(table)
+            for split, counts in zip(SPLITS, both, strict=True)
         }
         if manifest.global_counts is not None:
-            sizes[_GLOBAL_TEST] = sum(manifest.global_counts)
-        for stem, n in sizes.items():
+            sets[_GLOBAL_TEST] = manifest.global_counts
+        if manifest.validation_counts:
+            sets[_stem(manifest.target, _VALIDATION)] = manifest.validation_counts
+        return sets
+
+    def _check_sizes(self) -> None:
+        manifest = self.manifest
+        for stem, counts in self._sets().items():
+            n = sum(counts)
             inputs = (
                 ("x.npz", 0) if manifest.sparse else ("x.npy", n * math.prod(manifest.input_shape))
             )
@@ -140,14 +172,17 @@ def write_federation(
     clients: Iterable[tuple[Stream, Stream]],
     global_test: Stream | None,
     validation: Stream | None = None,
+    *,
+    check: Callable[[], None] = lambda: None,
 ) -> PreparedFederation:
     """Store each client's (train, test), one at a time. The folder appears only when it is whole.
 
     If `path` already holds the same federation it is kept; a different one is never replaced.
+    `check` is called once every sample is written, and can still refuse them.
     """
     check_destination(path)
     partial, digest = partial_path(path), Digest()
-    digest.add(description.model_dump_json(include={"normalisation", "noise"}))
+    digest.add(description.model_dump_json(include=_DIGESTED))
     first: Inputs = None
 
     def store(stem: str, stream: Stream) -> list[int]:
@@ -167,6 +202,7 @@ def write_federation(
         validation_counts = None
         if validation and len(validation.y):
             validation_counts = store(_stem(description.target, _VALIDATION), validation)
+        check()
         manifest = Manifest(
             **dict(description),
             input_shape=first.shape[1:],
@@ -197,7 +233,7 @@ def _write_inputs(stem: Path, stream: Stream, digest: Digest) -> Inputs:
     if sparse.issparse(first):
         whole = sparse.vstack([first, *chunks], "csr")
         sparse.save_npz(stem.with_suffix(".npz"), whole, compressed=False)
-        digest.add(whole.indptr.astype(np.int64), whole.indices.astype(np.int64), whole.data)
+        digest.add(*_arrays_of(whole))
         return first
     if (size := math.prod(shape) * first.itemsize) > shutil.disk_usage(stem.parent).free:
         raise OSError(errno.ENOSPC, f"the disk has no room for another {size >> 20} MiB")
@@ -208,6 +244,12 @@ def _write_inputs(stem: Path, stream: Stream, digest: Digest) -> Inputs:
             file.write(chunk.tobytes())
             digest.add(chunk)
     return first
+
+
+def _arrays_of(x: Inputs) -> list[Inputs]:
+    if sparse.issparse(x):
+        return [x.indptr.astype(np.int64), x.indices.astype(np.int64), x.data]
+    return [x]
 
 
 def _publish(partial: Path, path: Path) -> None:

@@ -83,7 +83,8 @@ def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
             "with --client_column"
         )
     is_test = np.zeros(len(pool.y), dtype=bool) if pool.is_test is None else pool.is_test
-    owners = pool.owners if natural and pool.owners is not None else np.full(len(pool.y), -1)
+    nobody = np.broadcast_to(-1, len(pool.y))
+    owners = pool.owners if natural and pool.owners is not None else nobody
     own_split, shared = (is_test & (owners >= 0)).any(), is_test & (owners < 0)
     kind: str = recipe.global_test
     if kind == "auto":
@@ -91,11 +92,12 @@ def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
     if (kind == "source" and not shared.any()) or (kind != "source" and natural and shared.any()):
         has = "a test set of no client" if shared.any() else "no test set of its own"
         raise InputError(f"--global_test {kind}: this data has {has}. Leave the flag out.")
-    rest, held = np.arange(len(pool.y)), np.arange(0)
     if kind == "source":
         rest, held = np.flatnonzero(~shared), np.flatnonzero(shared)
     elif kind == "holdout":
         rest, held = partition.hold_out(pool.y, recipe.global_test_share, random)
+    else:
+        rest, held = np.arange(len(pool.y)), np.arange(0)
 
     names = None
     if natural:
@@ -106,15 +108,19 @@ def plan(pool: Pool, recipe: Recipe, warn: Warn) -> Plan:
         names = pool.owner_names if count == len(pool.owner_names) else None
     else:
         of_rest = None if pool.owners is None else pool.owners[rest]
-        asked = recipe.num_clients, recipe.min_samples, random
+        asked = recipe.num_clients, recipe.min_samples, random, pool.options.encoding
         dealt = scheme.deal(Dealt(pool.y[rest], of_rest, pool.class_names, *asked), warn)
         members = [rest[own] for own in dealt]
+        del dealt, rest  # With millions of short rows, these positions are most of the memory.
     splits = [
         (own[~is_test[own]], own[is_test[own]])
         if own_split
         else partition.train_test(own, 1 - recipe.local_test_share, random)
         for own in members
     ]
+    del members
+    if not own_split:
+        splits = partition.train_every_class(splits, pool.y)
     train, test = (list(part) for part in zip(*splits, strict=True))
     if own_split and (untested := [k for k, own in enumerate(test) if not len(own)]):
         who = listing([names[k] for k in untested] if names else untested)
@@ -138,7 +144,9 @@ def _check(made: Plan, pool: Pool, warn: Warn) -> None:
         ("training", np.concatenate(made.train)),
         ("global test", made.global_test),
     ):
-        absent = np.setdiff1d(np.arange(len(pool.class_names)), pool.y[positions])
+        absent = np.flatnonzero(
+            np.bincount(pool.y[positions], minlength=len(pool.class_names)) == 0
+        )
         if len(absent):
             missed = listing(pool.class_names[c] for c in absent)
             warn(f"there is no {where} sample of class {missed}")

@@ -19,7 +19,7 @@ _SHARE, _COUNT = r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)", r"([1-9]\d{0,5})"
 #: Each scheme as the help shows it, and the pattern of its arguments.
 FORMS = {
     "iid": ("iid", ""),
-    "dirichlet": ("dirichlet:A", f":{_SHARE}"),
+    "dirichlet": ("dirichlet:A[:reserve]", f":{_SHARE}(:reserve)?"),
     "classes": ("classes:K", f":{_COUNT}"),
     "quantity": ("quantity:A[:reserve]", f":{_SHARE}(:reserve)?"),
     "mixed": ("mixed[:A]", f"(?::{_SHARE})?"),
@@ -42,6 +42,8 @@ class Dealt:
     num_clients: int | None
     least: int
     random: Random
+    #: That of a table of counts, if the user has named one.
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ class Scheme:
         first, second, *_ = *self.arguments, None, None
         schemes: dict[str, Callable[[], list[Index]]] = {
             "iid": lambda: partition.iid(y, n, random),
-            "dirichlet": lambda: partition.dirichlet(y, n, float(first), what.least, random),
+            "dirichlet": lambda: partition.dirichlet(
+                y, n, float(first), what.least, random, reserve=bool(second)
+            ),
             "classes": lambda: partition.classes(y, n, int(first), random),
             "quantity": lambda: partition.quantity(
                 y, n, float(first), what.least, random, reserve=bool(second)
@@ -105,7 +109,7 @@ def _by_flower(name: str, arguments: str, what: Dealt) -> list[Index]:
 
 def _count_table(file: str, what: Dealt) -> NDArray[np.float64]:
     """Return the file's rows, or as many of them at random as there are to be clients."""
-    table = read_counts(expand(file), what.class_names)
+    table = read_counts(expand(file), what.class_names, what.encoding)
     if (count := what.num_clients or len(table)) > len(table):
         raise InputError(f"{file} has rows for {len(table)} clients, not {count}")
     if count < len(table):

@@ -6,13 +6,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from fedbench.errors import InputError, needs_extra
-from fedbench.files import write_bytes
 from fedbench.heads import Head
 from fedbench.models.model import Multilayer
 from fedbench.serving.predictor import Predictor, View
@@ -29,8 +27,8 @@ class _Network(nn.Module):
         return self.head(self.backbone(images))
 
 
-def export_onnx(predictor: Predictor, client_id: int | None, view: View, out: Path) -> None:
-    """Write the file, once onnxruntime has given PyTorch's logits with it."""
+def as_onnx(predictor: Predictor, client_id: int | None, view: View) -> bytes:
+    """Return the file's content, once onnxruntime has given PyTorch's logits with it."""
     position, multilayer, head = predictor._parts(client_id, view)
     if head.adapts:
         fixed = not predictor._parts(client_id, "global")[2].adapts
@@ -67,11 +65,12 @@ def export_onnx(predictor: Predictor, client_id: int | None, view: View, out: Pa
         key: json.dumps(predictor._stored[key])
         for key in ("class_names", "normalisation", "columns")
     }
+    facts["pixel_range"] = json.dumps(predictor._stored.get("pixel_range"))
     for key, value in facts.items():
         proto.metadata_props.add(key=key, value=value)
-    content = proto.SerializeToString()
+    content: bytes = proto.SerializeToString()
     _verify(content, network, images)
-    write_bytes(out, content)
+    return content
 
 
 @torch.no_grad()

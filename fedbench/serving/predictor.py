@@ -15,10 +15,13 @@ from torch import Tensor
 
 from fedbench.config import ModelOptions
 from fedbench.data.encoding import Column, encode
+from fedbench.data.fitting import check_categories
 from fedbench.data.samples import Inputs, Normalisation, Samples
-from fedbench.data.sources.images import read_pictures
+from fedbench.data.sources.depth import FULL_RANGE
+from fedbench.data.sources.images import check_depth, read_pictures
 from fedbench.data.sources.libsvm import read_libsvm_rows
-from fedbench.data.sources.tables import read_rows, values_in
+from fedbench.data.sources.pool import TextOptions, Warn
+from fedbench.data.sources.rows import read_rows, values_in
 from fedbench.errors import InputError
 from fedbench.files import expand
 from fedbench.heads import Head
@@ -124,15 +127,20 @@ class Predictor:
         """Label image files, whose pixels run to 255 whatever the training data's did."""
         if self._normalisation is None:
             raise InputError(_NOT_RAW)
-        pixels, normalisation = read_pictures(files, self.input_shape), self._normalisation
+        if pixel_range := self._stored.get("pixel_range"):
+            check_depth(files, pixel_range := (pixel_range[0], pixel_range[1]))
+        pixels = read_pictures(files, self.input_shape, pixel_range or FULL_RANGE)
+        normalisation = self._normalisation
         return self._predict(
             pixels, replace(normalisation, scale=255.0), client_id, FEATURE_BATCH, view
         )
 
-    def _read_rows(self, file: Path, decimal: str | None) -> Inputs:
+    def _read_rows(self, file: Path, options: TextOptions, warn: Warn) -> Inputs:
         """Read the inputs in a CSV file, or for data that was no table in a LIBSVM file."""
         if self._columns:
-            return encode(self._columns, read_rows(file, self._columns, decimal))
+            table = read_rows(file, self._columns, options, warn)
+            check_categories(self._columns, table, file, warn)
+            return encode(self._columns, table)
         return read_libsvm_rows(file, self.input_shape[0])
 
     def _predict(
@@ -150,6 +158,7 @@ class Predictor:
             return torch.zeros(0, dtype=torch.int64)
         with repeatable(self._stored["threads"], self._device.type, strict=False):
             model, fast = self._running_model(position), self._stored["fast_path"]
+            fast = fast and "folding" not in self._stored.get("left_out_rewrites", ())
             extract = Extractor(model, fast=fast, multilayer=multilayer, batch_size=batch_size)
             samples = Samples(x, np.zeros(x.shape[0], dtype=np.int64), normalisation=normalisation)
             return extract.logits(head, samples).argmax(1)
@@ -188,7 +197,8 @@ class Predictor:
     def _on_device(self, position: int) -> Model:
         model = self._stock_model(position)
         if self._stored["fast_path"]:
-            model = accelerate(model, self.input_shape)
+            without = self._stored.get("left_out_rewrites", ())
+            model = accelerate(model, self.input_shape, without=without)
         return model.to(self._device)
 
     def _inputs(self, images: Any) -> Inputs:

@@ -4,17 +4,20 @@ They are the members of an .npz file, or .npy files in a folder. No pickle is re
 """
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedbench.data.encoding import Texts
 from fedbench.data.partition import Index
 from fedbench.data.samples import HALF
 from fedbench.data.sources.archives import check_members, room_for
-from fedbench.data.sources.pool import Pool, Warn, labelled, numbered, split_in, test_mask
+from fedbench.data.sources.labels import labelled, named
+from fedbench.data.sources.parts import Part, roles
+from fedbench.data.sources.pool import Pool, Warn, split_in
 from fedbench.errors import InputError, listing
 
 _KINDS = {"images": "x", "features": "x", "data": "x", "labels": "y", "targets": "y"}
@@ -37,16 +40,31 @@ def load_members(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"cannot read {path}: {reason}") from None
 
 
-def read_arrays(path: Path, warn: Warn) -> Pool:
-    """Read an .npz file or a folder of .npy files."""
-    members = load_members(path)
+class _Set(NamedTuple):
+    """The arrays of one split of one file."""
+
+    part: Part
+    x: NDArray[Any]
+    y: NDArray[Any]
+    clients: NDArray[Any] | None
+
+
+def read_arrays(parts: Sequence[Part], warn: Warn) -> Pool:
+    """Read .npz files, or a folder of .npy files."""
+    return _pool([found for part in parts for found in _sets(part, warn)], parts[0].path, warn)
+
+
+def _sets(part: Part, warn: Warn) -> list[_Set]:
+    """Return the splits of one file. The last is the test set, unless it is the only one."""
+    members = load_members(path := part.path)
     names: dict[tuple[str, str], str] = {}
     for name in sorted(members):
         if (other := names.setdefault(role := _role(name), name)) != name and role[0] in _USED:
             raise InputError(f"{path}: {other} and {name} may both be {'_'.join(role)}. Keep one.")
     arrays = {role: members[name] for role, name in names.items()}
     splits = [split for split in ("train", "val", "test") if ("x", split) in arrays]
-    if "train" not in splits or any(("y", split) not in arrays for split in splits):
+    whole = "train" in splits or (len(splits) == 1 and split_in(path.name)[0] in splits)
+    if not whole or any(("y", split) not in arrays for split in splits):
         raise InputError(
             f"{path} must hold x and y, or x_train, y_train, x_test and y_test, "
             f"not {listing(members) or 'nothing'}"
@@ -57,21 +75,20 @@ def read_arrays(path: Path, warn: Warn) -> Pool:
         warn(f"these arrays of {path} are left out: {listing(unused)}")
     if len(splits) == 3:
         warn(f"{path} has a test set, so its validation samples join the training samples")
-    return pool_of_arrays(
-        {split: (arrays["x", split], arrays["y", split]) for split in splits},
-        path,
-        [arrays.get(("client", split)) for split in splits],
-    )
+    return [
+        _Set(
+            part._replace(is_test=part.is_test or (i > 0 and split == splits[-1])),
+            arrays["x", split],
+            arrays["y", split],
+            arrays.get(("client", split)),
+        )
+        for i, split in enumerate(splits)
+    ]
 
 
-def pool_of_arrays(
-    splits: Mapping[str, tuple[NDArray[Any], NDArray[Any]]],
-    where: Path,
-    clients: list[NDArray[Any] | None] | None = None,
-) -> Pool:
-    """Join (x, y) of each split. The last is the test set, unless it is the only one."""
-    xs = [channels_first(x, where) for x, _ in splits.values()]
-    ys = [_labels(y, len(x), where) for x, (_, y) in zip(xs, splits.values(), strict=True)]
+def _pool(sets: list[_Set], where: Path, warn: Warn) -> Pool:
+    xs = [channels_first(own.x, own.part.path) for own in sets]
+    ys = [_labels(own.y, len(x), own.part.path) for x, own in zip(xs, sets, strict=True)]
     pixels = xs[0].ndim == 4 and xs[0].dtype.kind in "iu"
     if len({(x.shape[1:], x.dtype.kind == "f") for x in xs}) > 1:
         raise InputError(
@@ -86,28 +103,37 @@ def pool_of_arrays(
             with np.errstate(over="ignore"):
                 rows[here] = values = x[index[here] - start]
             if pixels and (rows[here] != values).any():
-                raise InputError(f"{where}: whole-number pixels must run from 0 to 255")
+                raise InputError(
+                    f"{where}: whole-number pixels must run from 0 to 255. Give deeper ones as "
+                    "floats, scaled to about [−1, 1]."
+                )
         if not np.isfinite(rows).all():
             raise InputError(
                 f"{where}: x holds NaN or infinity. A CSV file may have missing cells."
             )
         return rows
 
-    y, names = labelled([label for part in ys for label in part], where)
-    owners, owner_names = None, list[str]()
-    if given := [ids for ids in clients or [] if ids is not None]:
-        ids = [str(owner) for part in given for owner in part.ravel().tolist()]
-        counts = [0 if part is None else part.size for part in clients or []]
-        sizes = [*map(len, xs)]
-        if counts not in (sizes, [*sizes[:-1], 0]):  # A test set may be no client's.
-            raise InputError(
-                f"{where}: there are {listing(counts)} clients for {listing(sizes)} samples"
-            )
-        owners, owner_names = numbered(ids, counting=True)
-        owners = np.pad(owners, (0, len(y) - len(ids)), constant_values=-1)
+    y, names = labelled(ys, where, warn)
+    is_test, owners, owner_names = roles([own.part for own in sets], [*map(len, xs)])
+    if owners is None and any(own.clients is not None for own in sets):
+        owners, owner_names = _owners(sets, where, warn)
     normalisation = HALF.for_channels(xs[0].shape[1]) if pixels else None
-    is_test = test_mask(starts[-2], len(xs[-1])) if len(xs) > 1 else None
     return Pool(y, read, names, normalisation, is_test, owners, owner_names)
+
+
+def _owners(sets: list[_Set], where: Path, warn: Warn) -> tuple[Index, list[str]]:
+    """Number the clients that the arrays name. A test set may be no client's."""
+    counts = [0 if own.clients is None else own.clients.size for own in sets]
+    sizes = [len(own.x) for own in sets]
+    if counts != sizes and not (counts == [*sizes[:-1], 0] and sets[-1].part.is_test):
+        raise InputError(
+            f"{where}: there are {listing(counts)} clients for {listing(sizes)} samples"
+        )
+    ids = [_values(own.clients) for own in sets if own.clients is not None]
+    owners, names = named([Texts.of(map(str, own)) for own in ids], "client", where, warn, "keep")
+    if "nan" in names:
+        raise InputError(f"{where}: some samples have NaN as their client")
+    return np.pad(owners, (0, sum(sizes) - len(owners)), constant_values=-1), names
 
 
 def channels_first(x: NDArray[Any], where: Path) -> NDArray[Any]:
@@ -125,8 +151,12 @@ def _labels(y: NDArray[Any], count: int, where: Path) -> list[object]:
         y = y.argmax(1)
     if y.shape not in ((count,), (count, 1)):
         raise InputError(f"{where}: {count} inputs have labels of shape {y.shape}")
-    values = y.ravel().tolist()
-    return [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
+    return _values(y)
+
+
+def _values(array: NDArray[Any]) -> list[object]:
+    values = array.ravel().tolist()
+    return [v.decode(errors="backslashreplace") if isinstance(v, bytes) else v for v in values]
 
 
 def _role(name: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import string
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedbench.data.samples import UNIT
-from fedbench.data.sources.pool import MOST_CLASSES, Pool, numbered, test_mask
+from fedbench.data.sources.images import subfolders
+from fedbench.data.sources.labels import check_discrete, present_classes
+from fedbench.data.sources.parts import Part
+from fedbench.data.sources.pool import MOST_CLASSES, Pool, Warn, numbered, split_in, test_mask
 from fedbench.errors import InputError
 from fedbench.files import each_once, read_text
 
@@ -18,17 +22,30 @@ LARGEST_JSON = 2 * 2**30  # bytes
 _CHARACTERS = list(string.digits + string.ascii_uppercase + string.ascii_lowercase)
 
 
-def leaf_files(folder: Path) -> list[Path]:
+def leaf_files(folder: Path, warn: Warn) -> list[Part]:
     """Find the JSON files of a LEAF data set that is split into train/ and test/, or is whole."""
-    places = (folder / top / split for top in ("", "data") for split in ("train", "test"))
-    split = [file for place in places for file in sorted(place.glob("[!.]*.json"))]
-    return split or sorted([*folder.glob("all_data*.json"), *folder.glob("all_data/*.json")])
+    tops = (top for top in (folder, folder / "data") if top.is_dir())
+    places = [(split_in(place.name), place) for top in tops for place in subfolders(top)]
+    found = [
+        (split, file)
+        for wanted in ("train", "val", "test")
+        for (split, rest), place in places
+        if split == wanted and not rest
+        for file in sorted(place.glob("[!.]*.json"))
+    ]
+    splits = {split for split, _ in found}
+    if splits >= {"val", "test"}:
+        warn(f"{folder} has a test set, so its validation samples join the training samples")
+    tested = "test" if "test" in splits else "val"
+    whole = sorted([*folder.glob("all_data*.json"), *folder.glob("all_data/*.json")])
+    return [Part(file, split == tested) for split, file in found] or [*map(Part, whole)]
 
 
-def read_leaf(files: list[Path]) -> Pool:
+def read_leaf(parts: Sequence[Part]) -> Pool:
     """Read one file at a time. 784 values are a 28×28 image; other lengths stay vectors."""
     xs, ys, users, is_test = [], [], [], []
-    for file in files:
+    files = [part.path for part in parts]
+    for file, tested, _ in parts:
         text = read_text(file, LARGEST_JSON)[0]
         try:
             for user, own in json.loads(text, object_pairs_hook=each_once)["user_data"].items():
@@ -45,7 +62,7 @@ def read_leaf(files: list[Path]) -> Pool:
                     raise ValueError(f"{user}'s inputs differ in length or range from the others")
                 ys.append(y)
                 users += [user] * len(y)
-                is_test += [file.parent.name == "test"] * len(y)
+                is_test += [tested] * len(y)
         except (
             ValueError,
             LookupError,
@@ -62,7 +79,11 @@ def read_leaf(files: list[Path]) -> Pool:
     split = np.array(is_test) if any(is_test) else None
     pool = _pool(np.concatenate(xs), np.concatenate(ys), split, owners, names)
     named = any("femnist" in part.lower() for part in files[0].parts[-4:])
-    return _with_characters(pool) if named and xs[0].ndim == 4 else pool
+    if named and xs[0].ndim == 4:
+        return _with_characters(pool)
+    pool = present_classes(pool)
+    check_discrete(pool.y, pool.class_names, files[0], "If they are classes, number them from 0.")
+    return pool
 
 
 def processed_folder(folder: Path) -> Path | None:

@@ -8,15 +8,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedbench.data.encoding import folded
 from fedbench.data.partition import Index
 from fedbench.data.samples import HALF
-from fedbench.data.sources.images import SUFFIXES, common_shape, is_stray, read_pictures, subfolders
+from fedbench.data.sources.images import SUFFIXES, is_stray, read_pictures, subfolders, survey
 from fedbench.data.sources.pool import Pool, SourceOptions, Warn, numbered, split_in
+from fedbench.data.spelling import folded, loose
 from fedbench.errors import InputError, listing
-from fedbench.files import read_text
+from fedbench.files import read_text, readable
 
 _ANNOTATIONS = "val_annotations.txt"
+#: Files that hold pictures which cannot be read, and would be missed as samples.
+_UNREAD = {
+    ".heic",
+    ".heif",
+    ".avif",
+    ".jp2",
+    ".j2k",
+    ".jxl",
+    ".dcm",
+    ".nii",
+    ".svg",
+    ".psd",
+    ".exr",
+}
+_UNREAD |= {".tga", ".ico", ".pcx", ".dng", ".cr2", ".nef", ".arw", ".raw", ".fits", ".gz", ".npy"}
+_NOTES = (".txt", ".md", ".db", ".ini")
 
 
 class _Group(NamedTuple):
@@ -53,29 +69,32 @@ def read_folders(root: Path, options: SourceOptions, warn: Warn) -> Pool:
     if by_client:
         clients = [path[:2] for path, own in zip(paths, owned, strict=True) if own]
         owners[owned], owner_names = _numbered(clients, counting=True)
-    shape = common_shape(files, options.img_size, warn)
+    shape, pixel_range = survey(files, options.img_size, warn, options.pixel_range)
     return Pool(
         np.repeat(y, sizes),
         lambda index: read_pictures(
-            [files[i] for i in index], shape, truncated=options.allow_truncated
+            [files[i] for i in index], shape, pixel_range, truncated=options.allow_truncated
         ),
         class_names,
         HALF.for_channels(shape[0]),
         np.repeat(is_test, sizes) if tested else None,
         np.repeat(owners, sizes) if by_client else None,
         owner_names,
+        pixel_range=pixel_range,
     )
 
 
 def _numbered(paths: list[tuple[str, ...]], *, counting: bool = False) -> tuple[Index, list[str]]:
-    """Number the last names. Case is ignored, unless it tells two folders side by side apart."""
-    fold = len({(*path[:-1], folded(path[-1])) for path in paths}) == len(set(paths))
-    return numbered([path[-1] for path in paths], counting=counting, fold=fold)
+    """Number the last names. Spelling is ignored, unless it tells folders side by side apart."""
+    distinct, names = set(paths), [readable(path[-1]) for path in paths]
+    keys = (loose, folded, str)
+    key = next(k for k in keys if len({(*p[:-1], k(p[-1])) for p in distinct}) == len(distinct))
+    return numbered(names, counting=counting, key=key)
 
 
 def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
     """Yield the folders that hold images, by name."""
-    seen, others = set(), Counter[str]()
+    seen, others, unread, empty, count = set(), Counter[str](), list[Path](), list[Path](), 0
 
     def refuse(error: OSError) -> None:
         raise error
@@ -89,16 +108,30 @@ def _walk(root: Path, warn: Warn) -> Iterator[_Group]:
         seen.add(real)
         inside[:] = sorted(name for name in inside if not is_stray(name))
         suffixes = {n: n[n.rfind(".") :].lower() for n in sorted(names) if not is_stray(n)}
-        others.update(s for s in suffixes.values() if s not in SUFFIXES and s.startswith("."))
+        kinds = (s if s.startswith(".") else "without a suffix" for s in suffixes.values())
+        others.update(kind for kind in kinds if kind not in SUFFIXES)
         files = [f"{folder}{os.sep}{name}" for name, s in suffixes.items() if s in SUFFIXES]
         split, parts = _without_split(root, here.relative_to(root).parts)
+        count += len(files)
+        if parts:
+            unread += [here / n for n, s in suffixes.items() if s in _UNREAD or "." not in n]
+            if not files and not inside:
+                empty.append(here.relative_to(root))
         if len(parts) > 1 or split:  # as in Tiny-ImageNet and Office
             parts = [part for part in parts if part != "images"]
         if files and not parts and (here.parent / _ANNOTATIONS).is_file():
             yield from _annotated(here, files, split)
         elif files:
             yield _Group(tuple(parts), split, files)
-    if odd := [f"{n} {s}" for s, n in others.items() if s not in (".txt", ".md", ".db", ".ini")]:
+    if count and 20 * len(unread) > count:
+        raise InputError(
+            f"{len(unread)} files among the {count} images in {root} have no suffix, or a format "
+            f"that fedbench does not read: {listing(unread, 2)}. Convert them to PNG, or move "
+            "them away."
+        )
+    if count and empty:
+        warn(f"these folders hold no image, so they are no class or client: {listing(empty)}")
+    if odd := [f"{n} {s}" for s, n in others.items() if s not in _NOTES]:
         warn(f"files that are not images are left out: {listing(odd)}")
 
 

@@ -6,20 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from fedbench.data.encoding import Values, category
+from fedbench.data.delimited import Sheet
+from fedbench.data.encoding import MOST_CATEGORIES, Texts, Values
+from fedbench.data.numbers import Notation, mostly_numbers
+from fedbench.data.partition import Index
 from fedbench.data.samples import HALF
-from fedbench.data.sources.images import common_shape, read_pictures
+from fedbench.data.sources.images import read_pictures, survey
+from fedbench.data.sources.labels import labelled, named
+from fedbench.data.sources.parts import parts_of
 from fedbench.data.sources.pool import (
     COLUMN_OPTIONS,
     Pool,
     SourceOptions,
     Warn,
-    labelled,
-    numbered,
     split_in,
     test_mask,
 )
-from fedbench.data.sources.tables import LABEL_NAMES, no_inputs
+from fedbench.data.sources.tables import (
+    LABEL_NAMES,
+    no_inputs,
+    read_numbers,
+    read_texts,
+    without_infinity,
+)
 from fedbench.errors import InputError, listing, needs_extra
 from fedbench.files import expand
 
@@ -29,23 +38,27 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
     with needs_extra("datasets", "flwr-datasets", f"hf:{name}"):
         import datasets
 
-    splits = _load(datasets, name, say)
+    splits = _load(datasets, name, say, warn)
     column = _label_column(name, next(iter(splits.values())).column_names, options)
     data, num_test = _joined(datasets, name, splits, column, warn)
-    values, names = list(data[column]), getattr(data.features[column], "names", None)
-    if None in values or (names and min(values) < 0):
-        raise InputError(f"hf:{name}: some samples have no {column}")
-    y, names = (np.array(values, dtype=np.int64), names) if names else labelled(values, name)
-    more: dict[str, Any] = {"heeded": COLUMN_OPTIONS}
+    y, names = _labels(data, column, num_test, f"hf:{name}", options, warn)
+    more: dict[str, Any] = {"heeded": (*COLUMN_OPTIONS, "letter_case"), "label_name": column}
     if num_test:
         more["is_test"] = test_mask(len(y) - num_test, num_test)
     if client := options.client_column:
-        if None in (owners := list(data[client])):
+        if None in (owners := list(data[client])) or {"", "nan"} & {*map(str, owners)}:
             raise InputError(f"hf:{name}: some samples have no {client}")
-        more["owners"], more["owner_names"] = numbered([*map(str, owners)], counting=True)
-    left_out = {column, client, *options.drop_columns}
-    features = {key: kind for key, kind in data.features.items() if key not in left_out}
-    if image := next((k for k, kind in features.items() if isinstance(kind, datasets.Image)), None):
+        case = "ignore" if options.letter_case == "ignore" else "keep"
+        more["owners"], more["owner_names"] = named(
+            [Texts.of(map(str, owners))], "client", f"hf:{name}", warn, case
+        )
+    left_out = more["left_out"] = dict.fromkeys(options.drop_columns, "--drop_columns")
+    features = {
+        k: kind for k, kind in data.features.items() if k not in {column, client, *left_out}
+    }
+    if images := [key for key, kind in features.items() if isinstance(kind, datasets.Image)]:
+        image = images[0]
+        left_out |= {key: f"the images are in {image}" for key in features if key != image}
         pictures = data.select_columns(image).cast_column(image, datasets.Image(decode=False))
 
         def file(i: int) -> Any:
@@ -57,19 +70,41 @@ def read_hub(name: str, options: SourceOptions, say: Callable[[str], None], warn
                 else stored["path"]
             )
 
-        shape = common_shape(map(file, range(len(y))), options.img_size, warn)
-        normalisation = HALF.for_channels(shape[0])
+        found = survey(map(file, range(len(y))), options.img_size, warn, options.pixel_range)
         return Pool(
-            y, lambda i: read_pictures([*map(file, i)], shape), names, normalisation, **more
+            y,
+            lambda i: read_pictures([*map(file, i)], *found, truncated=options.allow_truncated),
+            names,
+            HALF.for_channels(found.shape[0]),
+            pixel_range=found.pixel_range,
+            **more,
         )
     if others := [key for key, kind in features.items() if not _is_plain(datasets, kind)]:
         raise InputError(f"hf:{name}: leave out {listing(others)} with --drop_columns")
+    for key in [key for key in features if key.startswith(("Unnamed: ", "__index_level_"))]:
+        left_out[key] = "it has no name"
+        del features[key]
     if not features:
         raise InputError(f"hf:{name} has no column besides its labels")
     texts = {key for key, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
     texts |= {*options.text_columns}
-    table = {key: _values(list(data[key]), key in texts) for key in features}
+    table = {
+        key: _values(f"hf:{name}", key, list(data[key]), key in texts, options.letter_case, warn)
+        for key in features
+    }
     return Pool(y, no_inputs, names, table=table, **more)
+
+
+def _labels(
+    data: Any, column: str, num_test: int, where: str, options: SourceOptions, warn: Warn
+) -> tuple[Index, list[str]]:
+    values, names = list(data[column]), getattr(data.features[column], "names", None)
+    if None in values or (names and min(values) < 0):
+        raise InputError(f"{where}: some samples have no {column}")
+    if names:
+        return np.array(values, dtype=np.int64), names
+    cut = len(values) - num_test
+    return labelled([values[:cut], values[cut:]], where, warn, options.letter_case)
 
 
 def _joined(
@@ -105,19 +140,21 @@ class _Picture(io.BytesIO):
         return self._title
 
 
-def _load(datasets: Any, name: str, say: Callable[[str], None]) -> dict[str, Any]:
+def _load(datasets: Any, name: str, say: Callable[[str], None], warn: Warn) -> dict[str, Any]:
     path, counting = expand(name), datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would call out even for local files.
     try:
         if any((path / file).exists() for file in ("dataset_dict.json", "state.json")):
             found = datasets.load_from_disk(str(path))
         elif path.is_file():
+            parts = parts_of(path, None, warn)
             read = (
                 datasets.Dataset.from_parquet
                 if path.suffix == ".parquet"
                 else datasets.Dataset.from_json
             )
-            found = read(str(path))
+            kinds = ["train", "val", "test"] if len(parts) == 3 else ["train", "test"]
+            found = {kind: read(str(part.path)) for kind, part in zip(kinds, parts, strict=False)}
         elif path.is_dir():
             found = datasets.load_dataset(str(path))
         else:
@@ -149,8 +186,15 @@ def _is_plain(datasets: Any, kind: object) -> bool:
     return isinstance(kind, datasets.Value | datasets.ClassLabel)
 
 
-def _values(cells: list[Any], as_text: bool) -> Values:
+def _values(
+    where: str, name: str, cells: list[Any], as_text: bool, letter_case: str, warn: Warn
+) -> Values:
+    """Read a column as its type says. Text is numbers if it is mostly numbers, and too varied."""
     if not as_text and all(cell is None or isinstance(cell, int | float) for cell in cells):
-        numbers = np.array(cells, dtype=np.float64)
-        return np.where(np.isfinite(numbers), numbers, np.nan)
-    return np.array([category(str(cell)) for cell in cells], dtype=object)
+        return without_infinity(np.array(cells, dtype=np.float64), name, warn)
+    sheet = Sheet.of_columns(where, [name], [cells])
+    texts = read_texts([sheet], name, letter_case)
+    varied = len(texts.spellings) > min(MOST_CATEGORIES, max(20, len(cells) // 5))
+    if as_text or not varied or not mostly_numbers(sheet.blocks(0), len(sheet)):
+        return texts
+    return read_numbers([sheet], name, [Notation(".")], warn)

@@ -4,15 +4,17 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps
 
+from fedbench.data.sources.depth import FULL_RANGE, Levels, is_deep, to_bytes
 from fedbench.errors import InputError, listing
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
+SUFFIXES |= {".jfif", ".jpe", ".pbm", ".pnm"}
 MOST_PIXELS = 120_000_000
 #: A size that all images have is kept up to the first side; otherwise they get the second.
 _KEPT_SIDE, _USUAL_SIDE = 256, 64
@@ -55,28 +57,57 @@ def read_images(files: Sequence[Path], side: int, *, resize: bool) -> NDArray[np
     return pixels
 
 
-def common_shape(
-    files: Iterable[File], side: int | None, warn: Callable[[str], None]
-) -> tuple[int, int, int]:
-    """Choose (channels, height, width) from the files' headers, naming all that are unreadable."""
-    sizes, grey, problems = set(), True, []
+class Survey(NamedTuple):
+    """How a set of image files is to be decoded."""
+
+    shape: tuple[int, int, int]
+    #: The values of 16-bit pixels that become 0 and 255.
+    pixel_range: tuple[int, int]
+
+
+def survey(
+    files: Iterable[File],
+    side: int | None,
+    warn: Callable[[str], None],
+    pixel_range: tuple[int, int] | None = None,
+) -> Survey:
+    """Choose the channels, height and width from the headers, naming all unreadable files.
+
+    Only files with 16 bits are decoded, to find the range that they use or to check a given one.
+    """
+    sizes, grey, problems, levels = set(), True, [], Levels()
     for file in files:
         try:
-            with _opened(file, decode=False) as image:
+            with _opened(file, None) as image:
                 # To look further, Pillow would decode a PNG. It turns a TIFF's size itself.
                 tagged = image.format == "JPEG" or "exif" in image.info
                 turned = tagged and image.getexif().get(_ORIENTATION, 1) > 4
                 sizes.add(image.size if turned else image.size[::-1])
                 grey &= Image.getmodebase(image.mode) == "L"
+                levels.add(image)
         except InputError as error:
             problems.append(error)
     if problems:
         raise InputError(listing(problems, 5))
+    if pixel_range:
+        levels.check_within(pixel_range)
+    elif (pixel_range := levels.used_range()) != FULL_RANGE:
+        warn(f"the 16-bit pixels from {pixel_range[0]} to {pixel_range[1]} become 0 to 255")
+    channels = 1 if grey else 3
     if side is None and len(sizes) == 1 and max(max(sizes)) <= _KEPT_SIDE:
-        return 1 if grey else 3, *max(sizes)
+        return Survey((channels, *max(sizes)), pixel_range)
     if side is None:
         warn(f"the images are resized to {_USUAL_SIDE}×{_USUAL_SIDE}; --img_size changes that")
-    return 1 if grey else 3, side or _USUAL_SIDE, side or _USUAL_SIDE
+    return Survey((channels, side or _USUAL_SIDE, side or _USUAL_SIDE), pixel_range)
+
+
+def check_depth(files: Iterable[File], pixel_range: tuple[int, int]) -> None:
+    """Refuse 16-bit files that would lose their contrast under another set's `pixel_range`."""
+    levels = Levels()
+    for file in files:
+        with _opened(file, None) as image:
+            levels.add(image)
+    levels.check_within(pixel_range)
 
 
 def resized(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
@@ -87,7 +118,11 @@ def resized(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:
 
 
 def read_pictures(
-    files: Sequence[File], shape: tuple[int, ...], *, truncated: bool = False
+    files: Sequence[File],
+    shape: tuple[int, ...],
+    pixel_range: tuple[int, int] = FULL_RANGE,
+    *,
+    truncated: bool = False,
 ) -> NDArray[np.uint8]:
     """Decode anybody's pictures as a viewer shows them, to bytes [n, *shape] in grey or RGB."""
     channels, height, width = shape
@@ -95,11 +130,10 @@ def read_pictures(
         raise InputError(f"image files cannot supply this model's {channels} channels")
     pixels = np.empty((len(files), *shape), dtype=np.uint8)
     for row, file in zip(pixels, files, strict=True):
-        with _opened(file) as image, _tolerating(truncated):
+        with _opened(file, pixel_range) as image, _tolerating(truncated):
             upright = ImageOps.exif_transpose(image)
             if upright.has_transparency_data:
-                white = Image.new("RGBA", upright.size, "white")
-                upright = Image.alpha_composite(white, upright.convert("RGBA"))
+                upright = _flattened(upright)
             picture = upright.convert("L" if channels == 1 else "RGB")
             picture = picture.resize((width, height), Image.Resampling.BILINEAR)
         row[:] = np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
@@ -116,20 +150,42 @@ def _tolerating(truncated: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(file: File, *, decode: bool = True) -> Iterator[Image.Image]:
+def _opened(file: File, pixel_range: tuple[int, int] | None = FULL_RANGE) -> Iterator[Image.Image]:
+    """Open an image. With a `pixel_range`, one of 16 bits is brought to 8."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it has over {MOST_PIXELS // 10**6} million pixels")
             image.filename = ""  # Or Pillow maps the file, which scrambles a turned TIFF.
-            deep = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
-            if image.mode in ("I", "F") and not deep:
+            if image.mode in ("I", "F") and not is_deep(image):
                 raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
-            if decode and deep:  # Pillow would clip it to white.
-                shallow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if _is_stack(image):
+                raise ValueError("it is a stack of several pages; save each as a file of its own")
+            if pixel_range and is_deep(image):  # Pillow would clip it to white.
+                shallow = Image.fromarray(to_bytes(np.asarray(image), pixel_range))
                 shallow.getexif().update(image.getexif())
                 yield shallow
             else:
                 yield image
     except Exception as error:  # A damaged image can raise nearly anything.
         raise InputError(f"cannot use the image {file}: {error}") from None
+
+
+def _is_stack(image: Image.Image) -> bool:
+    """Whether a TIFF file has a second page as large as its first, and so no mere preview."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+        return False
+    size = image.size
+    image.seek(1)
+    second = image.size
+    image.seek(0)
+    return second == size
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    """Put a transparent image on white, or on black if it is drawn in white."""
+    rgba = image.convert("RGBA")
+    white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), rgba)
+    if np.asarray(white).min() < 224 or np.ptp(np.asarray(rgba)[..., 3]) < 32:
+        return white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), rgba)

@@ -9,13 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from fedbench.data.leaks import without_leaks
+from fedbench.data.repeats import each_once
 from fedbench.data.sources import generated
 from fedbench.data.sources.cifar import CIFAR
 from fedbench.data.sources.digits import read_digits
 from fedbench.data.sources.download import fetch
 from fedbench.data.sources.hub import read_hub
+from fedbench.data.sources.labels import check_test_classes
 from fedbench.data.sources.libsvm import read_libsvm
 from fedbench.data.sources.mnist import idx_files, read_mnist
+from fedbench.data.sources.parts import Part
 from fedbench.data.sources.pool import Pool, SourceOptions, Warn
 from fedbench.data.sources.recognise import is_libsvm, read_path
 from fedbench.data.sources.svhn import FILES as SVHN_FILES
@@ -81,7 +85,17 @@ def known_name(source: str) -> str | None:
 
 
 def open_source(source: str, request: Request, stack: ExitStack) -> Pool:
-    """Read `source`. A path comes before a name. The pool is usable until `stack` closes."""
+    """Read `source`, and check it for leaks. The pool is usable until `stack` closes."""
+    pool = replace(read_source(source, request, stack), options=request.options)
+    check_test_classes(pool)
+    # The inputs of a known data set are as its authors meant them.
+    if pool.complete_size is None and (source.startswith("hf:") or expand(source).exists()):
+        pool = without_leaks(pool, request.warn)
+    return each_once(pool, request.warn) if request.options.repeats == "drop" else pool
+
+
+def read_source(source: str, request: Request, stack: ExitStack) -> Pool:
+    """Read all that `source` holds. A path comes before a name."""
     if request.path is not None and not request.path.exists():
         raise InputError(f"--source {request.path} does not exist")
     if source.startswith("hf:"):
@@ -105,7 +119,9 @@ def open_known(name: str, request: Request, stack: ExitStack) -> Pool:
     path = request.path or _locate(name, request)
     quartered = name in ("covtype", "rcv1", "susy") and not request.options.test_source
     if quartered and path.is_file() and is_libsvm(path):
-        pool = read_libsvm(path, None)  # A test file beside it is no part of the protocol.
+        pool = read_libsvm(
+            [Part(path)], request.warn
+        )  # A test file beside it is no part of the protocol.
     elif name in CIFAR:
         pool = CIFAR[name].read(path)
     elif name in ("mnist", "fmnist") and path.is_dir() and idx_files(path):
@@ -116,7 +132,7 @@ def open_known(name: str, request: Request, stack: ExitStack) -> Pool:
         pool = pool if pool.is_test is None else pool.take(np.flatnonzero(~pool.is_test))
         order = np.random.RandomState(request.seed).permutation(len(pool.y))
         pool = replace(pool, is_test=order >= math.floor(0.75 * len(order)))
-    return replace(pool, complete_size=_KNOWN[name][1])
+    return replace(pool, complete_size=_KNOWN[name][1], options=request.options)
 
 
 def _draw(name: str, request: Request) -> Pool:

@@ -4,14 +4,16 @@ import bz2
 import gzip
 import io
 import lzma
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from scipy import sparse
 
-from fedbench.data.sources.pool import Pool, labelled, test_mask
+from fedbench.data.sources.labels import labelled
+from fedbench.data.sources.parts import Part, roles
+from fedbench.data.sources.pool import Pool, Warn
 from fedbench.errors import InputError
 
 MOST_FEATURES = 5_000_000
@@ -83,15 +85,15 @@ def _stacked(parts: list[Any]) -> Any:
     return sparse.vstack(parts, format="csr")
 
 
-def read_libsvm(train: Path, test: Path | None) -> Pool:
-    """Read a file, and perhaps a second one with its test samples. The narrower is padded."""
-    parts = [read_matrix(path) for path in (train, test) if path]
-    x = _stacked([x for x, _ in parts])
-    y, names = labelled(np.concatenate([y for _, y in parts]).tolist(), train)
+def read_libsvm(parts: Sequence[Part], warn: Warn) -> Pool:
+    """Read the files of one data set. The narrower ones are padded."""
+    files = [read_matrix(part.path) for part in parts]
+    x = _stacked([x for x, _ in files])
+    y, names = labelled([y.tolist() for _, y in files], parts[0].path, warn)
     dense = x.shape[1] <= _DENSE_WIDTH or x.nnz >= _DENSE_SHARE * x.shape[0] * x.shape[1]
-    is_test = test_mask(*(len(y) for _, y in parts)) if test else None
     read = (lambda index: x[index].toarray()) if dense else x.__getitem__
-    return Pool(y, read, names, is_test=is_test, open_ended=True, heeded=("test_source",))
+    places = roles(parts, [len(y) for _, y in files])
+    return Pool(y, read, names, None, *places, open_ended=True, heeded=("test_source",))
 
 
 def read_libsvm_rows(path: Path, width: int) -> Any:

@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 from fedbench.data.federation import SPLITS
 from fedbench.data.npz import NpzFederation
 from fedbench.data.partition import Index
-from fedbench.data.sources.pool import Pool
+from fedbench.data.sources.pool import Pool, Warn
+from fedbench.errors import listing
 
 
-def read_pfllib(folder: Path) -> Pool:
+def read_pfllib(folder: Path, warn: Warn) -> Pool:
     """Read every client's two files, and the global test set if there is one."""
     federation = NpzFederation.open(folder)
+    if unread := sorted(
+        {*folder.glob("[!.]*.npz"), *folder.glob("*/[!.]*.npz")} - {*federation.files()}
+    ):
+        warn(f"these files are no client's, so they are not read: {listing(unread, 4)}")
     manifest = federation.manifest
     files = [(k, split) for k in range(manifest.num_clients) for split in SPLITS]
     files += [(-1, "test")] * (manifest.global_counts is not None)

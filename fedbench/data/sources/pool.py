@@ -1,19 +1,21 @@
 """A whole data set, before it is dealt to clients, and the options of reading one."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AfterValidator, BeforeValidator
 
 from fedbench.config import AbsolutePath, Names, Options, option
-from fedbench.data.encoding import Values, folded
+from fedbench.data.encoding import Values
 from fedbench.data.numbers import Notation
 from fedbench.data.partition import Index
 from fedbench.data.samples import HALF, Inputs, Normalisation
-from fedbench.errors import InputError
+from fedbench.files import readable
 
 #: Far above any real label space; a label past it is damage, and would cost gigabytes of counts.
 MOST_CLASSES = 100_000
@@ -22,15 +24,57 @@ _SPLITS = {"training": "train", "testing": "test", "valid": "val", "validation":
 _SPLITS |= {name: name for name in ("train", "test", "val")}
 #: The options of `SourceOptions` that only some readers heed.
 COLUMN_OPTIONS = ("label_column", "client_column", "text_columns", "drop_columns")
-TABLE_OPTIONS = (*COLUMN_OPTIONS, "decimal", "test_source")
+TABLE_OPTIONS = (*COLUMN_OPTIONS, "decimal", "encoding", "header", "letter_case", "test_source")
 
 
-class SourceOptions(Options):
+def _codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("must name an encoding, such as cp1251, gbk or shift_jis") from None
+    return {"utf-8-sig": "utf-8"}.get(known := codecs.lookup(name).name, known)
+
+
+def _readable(value: object) -> object:
+    return readable(value) if isinstance(value, str) else value
+
+
+def _pair(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else value
+
+
+def _rising(ends: tuple[int, int]) -> tuple[int, int]:
+    if not 0 <= ends[0] < ends[1] < 2**16:
+        raise ValueError("must be LOW,HIGH, rising, and from 0 to 65535")
+    return ends
+
+
+_Range = Annotated[tuple[int, int], BeforeValidator(_pair), AfterValidator(_rising)]
+Encoding = Annotated[str, AfterValidator(_codec)]
+#: Under a locale that is not UTF-8, a name on the command line must still match the file's.
+_Name = Annotated[str | None, BeforeValidator(_readable)]
+_Names = Annotated[Names, BeforeValidator(_readable)]
+
+
+class TextOptions(Options):
+    """How a CSV file is written."""
+
+    encoding: Encoding | None = option(
+        None, "a CSV file's, such as cp1251 or gbk; by default UTF-8, UTF-16 or Windows-1252"
+    )
+    header: Literal["auto", "yes", "no"] = option(
+        "auto", "whether a CSV file has one; with `no` its columns are named 1, 2, 3, …"
+    )
+    decimal: Literal[".", ","] | None = option(None, "the decimal mark; by default found out")
+
+
+class SourceOptions(TextOptions):
     """How a source is read."""
 
     format: Literal["auto", "classes", "clients", "csv", "libsvm"] = option(
         "auto",
-        "where the path leaves it open: <class>/ or <client>/<class>/ folders, or a text format",
+        "where the path leaves it open: <class>/ folders, a folder or a file for each client, or a "
+        "text format",
     )
     test_source: AbsolutePath | None = option(None, "a CSV or LIBSVM file of test samples")
     img_size: int | None = option(
@@ -42,12 +86,23 @@ class SourceOptions(Options):
     normalise: Literal["auto", "half", "unit", "imagenet", "cifar100"] = option(
         "auto", "pixels go to [−1, 1] (`half`, the default), to [0, 1], or by a data set's moments"
     )
+    pixel_range: _Range | None = option(
+        None, "the 16-bit values that are black and white, as LOW,HIGH; by default those in use"
+    )
     allow_truncated: bool = option(False, "fill an image file that ends early, and go on")
-    label_column: str | None = option(None, "by default the one named label, class, target or y")
-    client_column: str | None = option(None, "the column that says whose a row is")
-    text_columns: Names = option((), "columns of categories that look like numbers, as a,b")
-    drop_columns: Names = option((), "columns to leave out, as a,b")
-    decimal: Literal[".", ","] | None = option(None, "the decimal mark; by default found out")
+    label_column: _Name = option(None, "by default the one named label, class, target or y")
+    client_column: _Name = option(None, "the column that says whose a row is")
+    text_columns: _Names = option((), "columns of categories that look like numbers, as a,b")
+    drop_columns: _Names = option((), "columns to leave out, as a,b")
+    keep_columns: _Names = option(
+        (), "true inputs that look like row numbers or like the label, as a,b"
+    )
+    letter_case: Literal["auto", "keep", "ignore"] = option(
+        "auto", "whether A and a differ in a table; by default they do in codes, but not in words"
+    )
+    repeats: Literal["auto", "keep", "drop"] = option(
+        "auto", "samples that occur more than once; by default refused if many reach the test sets"
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +120,14 @@ class Pool:
     owner_names: list[str] = field(default_factory=list)
     #: The columns of a table, which has no inputs until an encoding has been fitted.
     table: Mapping[str, Values] | None = None
+    #: The name of a table's column of labels.
+    label_name: str = ""
+    #: The source's columns that are no inputs, each with the reason.
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    #: For image files, the values of 16-bit pixels that become 0 and 255.
+    pixel_range: tuple[int, int] | None = None
+    #: What the user has said about the source.
+    options: SourceOptions = field(default_factory=SourceOptions)
     #: How each of a table's files writes its numbers.
     notations: Sequence[Notation] = ()
     #: Whether there may be more features than it shows, which are 0 in all its samples.
@@ -82,15 +145,17 @@ class Pool:
         return cls(y.astype(np.int64), x.__getitem__, class_names, **usual | more)
 
     def take(self, chosen: Index) -> "Pool":
-        """Return these samples, in this order. Not for tables."""
+        """Return these samples, in this order."""
         masks = {name: getattr(self, name) for name in ("y", "is_test", "owners")}
         taken = {name: values[chosen] for name, values in masks.items() if values is not None}
+        if self.table:
+            taken["table"] = {name: values[chosen] for name, values in self.table.items()}
         return replace(self, read=lambda index: self.read(chosen[index]), **taken)
 
     def chunks(self, positions: Index) -> Iterable[Inputs]:
         """Yield the inputs at `positions` in pieces of bounded size; at least one piece."""
         first = self.read(np.zeros(1, dtype=np.int64))
-        step = max(1, 2**21 // max(1, first.size))
+        step = max(1, 2**20 // max(32, first.size))
         starts = range(0, len(positions), step)
         return (self.read(positions[i : i + step]) for i in starts) if starts else [first[:0]]
 
@@ -116,32 +181,15 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def numbered(
-    names: Sequence[str], *, counting: bool = False, fold: bool = False
+    names: Sequence[str], *, counting: bool = False, key: Callable[[str], str] = str
 ) -> tuple[Index, list[str]]:
-    """Number names from 0. With `counting`, client_2 precedes client_10; with `fold`, A is a."""
+    """Number names from 0. Those with one `key` are one; with `counting`, c_2 precedes c_10."""
     spellings: dict[str, str] = {}
-    keys = {name: folded(name) if fold else name for name in sorted(set(names))}
-    for name, key in keys.items():
-        spellings.setdefault(key, name)
+    keys = {name: key(name) for name in sorted(set(names))}
+    for name, common in keys.items():
+        spellings.setdefault(common, name)
     distinct = in_order(spellings.values())
     if counting:
         distinct.sort(key=lambda name: re.sub(r"\d+", lambda d: d[0].zfill(20), name.casefold()))
     positions = {keys[name]: i for i, name in enumerate(distinct)}
     return np.array([positions[keys[name]] for name in names], dtype=np.int64), distinct
-
-
-def labelled(
-    values: Iterable[object], where: object, *, fold: bool = False
-) -> tuple[Index, list[str]]:
-    """Treat labels of any type as categories. 1, 1.0 and +1 are one class."""
-    texts = [
-        str(int(v)) if isinstance(v, float) and v.is_integer() else str(v).strip() for v in values
-    ]
-    y, names = numbered(texts, fold=fold)
-    if "nan" in names:
-        raise InputError(f"{where}: sample {texts.index('nan') + 1} has no label")
-    if len(names) > min(MOST_CLASSES, max(20, len(y) // 2)):
-        raise InputError(
-            f"{where}: {len(y)} samples have {len(names)} labels, which are no classes"
-        )
-    return y, names

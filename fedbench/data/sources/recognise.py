@@ -13,9 +13,10 @@ from fedbench.data.sources.arrays import read_arrays
 from fedbench.data.sources.cifar import CIFAR
 from fedbench.data.sources.femnist import leaf_files, processed_folder, read_leaf, read_processed
 from fedbench.data.sources.folders import read_folders
-from fedbench.data.sources.images import SUFFIXES, is_stray
+from fedbench.data.sources.images import SUFFIXES, is_stray, subfolders
 from fedbench.data.sources.libsvm import open_packed, read_libsvm
-from fedbench.data.sources.mnist import idx_files, read_mnist
+from fedbench.data.sources.mnist import idx_prefix, idx_sets, read_mnist
+from fedbench.data.sources.parts import Part, companions, parts_by_site, parts_of
 from fedbench.data.sources.pfllib import read_pfllib
 from fedbench.data.sources.pool import Pool, SourceOptions, Warn
 from fedbench.data.sources.tables import read_tables
@@ -50,58 +51,115 @@ def _wraps(path: Path) -> bool:
 
 
 def _read_folder(folder: Path, options: SourceOptions, warn: Warn) -> Pool:
+    if options.format == "clients" and (sites := _site_files(folder, warn)):
+        return _read_parts(parts_by_site(folder, sites, options.test_source), options, warn)
     if options.format in ("classes", "clients"):
         return read_folders(folder, options, warn)
     if is_npz_layout(folder):
-        return read_pfllib(folder)
+        return read_pfllib(folder, warn)
     for cifar in CIFAR.values():
         if cifar.lies_in(folder):
             return cifar.read(folder)
-    if idx_files(folder):
-        return read_mnist(folder, fashion="fashion" in "".join(folder.parts[-2:]).lower())
+    if sets := idx_sets(folder):
+        if len(sets) > 1 and "" not in sets:
+            firsts = (min(files.values()).name for files in sets.values())
+            raise InputError(f"{folder} holds several data sets: name one of {listing(firsts)}")
+        return _read_idx(folder, min(sets), warn)
     if (folder / svhn.FILES[0]).is_file():
+        _tell_unread([f for f in folder.glob("[!.]*.mat") if f.name not in svhn.FILES], warn)
         return svhn.read_svhn(folder)
     if processed := processed_folder(folder):
         return read_processed(processed)
-    if files := leaf_files(folder):
-        return read_leaf(files)
+    if leaf := leaf_files(folder, warn):
+        return read_leaf(leaf)
     if any(folder.glob("*.npy")):
-        return read_arrays(folder, warn)
+        _tell_unread([path for path in _contents(folder) if path.suffix != ".npy"], warn)
+        return read_arrays([Part(folder)], warn)
     if any(path.is_dir() for path in _contents(folder)):
+        if sites := _site_files(folder, lambda _: None):
+            raise InputError(_several(folder, sites))
         return read_folders(folder, options, warn)
     files = [file for file in _contents(folder) if file.suffix.lower() not in SUFFIXES]
-    tests = {_test_file_of(file) for file in files}
-    if len(choices := [file for file in files if file not in tests]) > 1:
-        raise InputError(f"{folder} holds {listing(f.name for f in choices)}: name one of them")
+    others = {other for file in files for other in companions(file).values()}
+    if len(choices := [file for file in files if file not in others]) > 1 and not _are_idx(files):
+        raise InputError(_several(folder, choices))
     return _read_file(choices[0], options, warn) if choices else read_folders(folder, options, warn)
 
 
-def _test_file_of(file: Path) -> Path | None:
-    """Find a9a.t beside a9a, or x_test.csv beside x_train.csv."""
-    stem, packed = re.split(r"(?=\.(?:bz2|gz|xz)$|$)", file.name, maxsplit=1)
-    swapped = file.name.replace("train", "test").replace("Train", "Test")
-    found = (file.with_name(name) for name in (f"{stem}.t{packed}", swapped) if name != file.name)
-    return next(filter(Path.is_file, found), None)
+def _are_idx(files: list[Path]) -> bool:
+    """Whether all are IDX files, whose names are then wrong, as reading the first will say."""
+    return all("ubyte" in file.name for file in files)
+
+
+def _several(folder: Path, files: list[Path]) -> str:
+    return (
+        f"{folder} holds {listing(file.relative_to(folder) for file in files)}. If each file is "
+        "one client's, pass --format clients; otherwise name one of them"
+    )
+
+
+def _tell_unread(paths: list[Path], warn: Warn) -> None:
+    if paths:
+        warn(f"{listing(path.name for path in paths)} in {paths[0].parent} is not read")
+
+
+def _site_files(folder: Path, warn: Warn) -> list[Path]:
+    """List the tables, .npz files or LIBSVM files in a folder tree that has no images."""
+    files: list[Path] = []
+    for place in (folder, *subfolders(folder)):
+        for path in _contents(place):
+            inside = _contents(path) if path.is_dir() and place != folder else [path]
+            if any(p.suffix.lower() in SUFFIXES and place != folder for p in inside):
+                return []
+            if place != folder and any(map(Path.is_dir, inside)):
+                return []
+            files += filter(Path.is_file, inside)
+    tables = [file for file in files if file.suffix.lower() in delimited.SUFFIXES]
+    arrays = [file for file in files if file.suffix.lower() == ".npz"]
+    found = tables or arrays or [file for file in files if is_libsvm(file)]
+    _tell_unread([file for file in files if found and file not in found], warn)
+    return found
+
+
+def _read_idx(folder: Path, prefix: str, warn: Warn) -> Pool:
+    used = idx_sets(folder).get(prefix, {}).values()
+    names = {file.name.removesuffix(".gz") for file in used}
+    beside = (file for file in folder.glob("[!.]*ubyte*") if file.is_file())
+    _tell_unread([file for file in beside if file.name.removesuffix(".gz") not in names], warn)
+    fashion = "fashion" in (prefix or "".join(folder.parts[-2:])).lower()
+    return read_mnist(folder, fashion=fashion, prefix=prefix)
 
 
 def _read_file(file: Path, options: SourceOptions, warn: Warn) -> Pool:
     suffix = file.suffix.lower()
-    if suffix == ".npz":
-        return read_arrays(file, warn)
-    if suffix == ".json":
-        return read_leaf([file])
-    if suffix in (".npy", ".mat", ".pt") or "ubyte" in file.name:
-        raise InputError(f"{file} is one file of a data set: name its folder")
+    if (prefix := idx_prefix(file)) is not None:
+        return _read_idx(file.parent, prefix, warn)
+    if "ubyte" in file.name:
+        raise InputError(
+            f"{file}: IDX files must be named train-images-idx3-ubyte, train-labels-idx1-ubyte, "
+            "test-images-idx3-ubyte and test-labels-idx1-ubyte, perhaps after a common prefix"
+        )
+    if suffix in (".npy", ".mat", ".pt"):
+        if suffix == ".npy" or file.name in (*svhn.FILES, "training.pt", "test.pt"):
+            raise InputError(f"{file} is one file of a data set: name its folder")
+        raise InputError(
+            f"{file} is in no format that fedbench reads: save x and y in an .npz file"
+        )
     if suffix in (".xls", ".xlsx", ".ods", ".parquet", ".jsonl"):
         raise InputError(f"save {file} as CSV; Parquet and JSON Lines can be given as hf:PATH")
-    test = options.test_source or _test_file_of(file)
-    if test and not options.test_source:
-        warn(f"{test} is taken as the test set; if it is none, rename it")
-    if test and test.exists() and test.samefile(file):
-        raise InputError(f"{file} cannot be its own test set")
-    if options.format == "libsvm" or (options.format != "csv" and is_libsvm(file)):
-        return read_libsvm(file, test)
-    return read_tables(file, test, options, warn)
+    if suffix == ".json":
+        return read_leaf(parts_of(file, None, warn))
+    test = None if suffix == ".npz" else options.test_source
+    return _read_parts(parts_of(file, test, warn), options, warn)
+
+
+def _read_parts(parts: list[Part], options: SourceOptions, warn: Warn) -> Pool:
+    first = parts[0].path
+    if first.suffix.lower() == ".npz":
+        return read_arrays(parts, warn)
+    if options.format == "libsvm" or (options.format != "csv" and is_libsvm(first)):
+        return read_libsvm(parts, warn)
+    return read_tables(parts, options, warn)
 
 
 def is_libsvm(file: Path) -> bool:

@@ -1,33 +1,26 @@
-"""Tables: CSV files with a header, one column of labels, and numbers or text in the others."""
+"""Tables: CSV files with one column of labels, and numbers or text in the others."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain
-from numbers import Real
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedbench.data.delimited import Row, Sheet, read_sheet
-from fedbench.data.encoding import Column, Values, category, confirm
-from fedbench.data.numbers import Notation, is_missing
+from fedbench.data.delimited import NO_HEADER, Sheet, counts_columns, is_value, read_sheet
+from fedbench.data.encoding import Texts, Values
+from fedbench.data.numbers import Notation, mostly_numbers
 from fedbench.data.partition import Index
-from fedbench.data.sources.pool import (
-    TABLE_OPTIONS,
-    Pool,
-    SourceOptions,
-    Warn,
-    labelled,
-    numbered,
-    test_mask,
-)
+from fedbench.data.sources.labels import check_classes, named, with_plain_numbers
+from fedbench.data.sources.parts import Part, roles
+from fedbench.data.sources.pool import TABLE_OPTIONS, Pool, SourceOptions, Warn
+from fedbench.data.spelling import is_missing, meaningful, told_apart_by_case
 from fedbench.errors import InputError, listing, suggestion
 
 LABEL_NAMES = ("label", "class", "target", "y")
-#: Codes that lose a sign or a zero when they are read as numbers.
-_PADDED = re.compile(r"\+[\d.]+|-?0\d[\d.]*|-?\d*\.\d*0", re.ASCII)
 _ADVICE = " Mend it, or name the column in --text_columns or --drop_columns."
 
 
@@ -38,121 +31,170 @@ def column_key(name: str) -> str:
 
 def position(sheet: Sheet, name: str) -> int:
     """Find a column, whatever its case and spacing."""
-    header = sheet.header.cells
-    found = [j for j, cell in enumerate(header) if cell == name] or [
-        j for j, cell in enumerate(header) if column_key(cell) == column_key(name)
-    ]
-    if len(found) != 1:
-        hint = "" if found else suggestion(name, header)
+    if name in sheet.positions:
+        return sheet.positions[name]
+    key = column_key(name)
+    if len(found := [j for j, cell in enumerate(sheet.names) if column_key(cell) == key]) != 1:
+        hint = "" if found else suggestion(name, sheet.names)
         raise InputError(f"{sheet.path} has {len(found) or 'no'} columns named {name!r}.{hint}")
     return found[0]
 
 
-def open_labelled(path: Path, label_column: str | None) -> tuple[Sheet, int]:
+def open_labelled(
+    path: Path, options: SourceOptions, warn: Warn, *, verbatim: bool = False
+) -> tuple[Sheet, int]:
     """Return a table that has rows, and the position of its labels."""
-    wanted = [column_key(label_column)] if label_column else LABEL_NAMES
+    given = options.label_column
+    wanted = [column_key(given)] if given else LABEL_NAMES
+    if options.header == "no" and not (given and given.isdecimal()):
+        raise InputError("with --header no, --label_column must give the labels' column, from 1")
+
+    def is_header(cells: list[str]) -> bool:
+        keys = {*map(column_key, cells)}
+        repeated = given and column_key(re.sub(r"\.\d+$", "", given)) in keys
+        return sum(map(bool, cells)) > 1 and bool(repeated or keys & {*wanted})
+
     sheet = read_sheet(
         path,
-        lambda cells: (
-            sum(map(bool, cells)) > 1 and any(column_key(cell) in wanted for cell in cells)
-        ),
-        f"that names the column {' or '.join(wanted)}: give yours as --label_column",
+        None if options.header == "no" else is_header,
+        f"that names the column {' or '.join(wanted)}: "
+        + ("check --label_column" if given else "give yours as --label_column"),
+        encoding=options.encoding,
+        verbatim=verbatim,
     )
-    found = (
-        [label_column]
-        if label_column
-        else [c for c in sheet.header.cells if column_key(c) in wanted]
-    )
+    if sheet.remark:
+        warn(sheet.remark)
+    cells = zip(sheet.names, sheet.header.cells, strict=True)
+    found = [given] if given else [name for name, cell in cells if column_key(cell) in wanted]
     if len(found) > 1:
         raise InputError(f"{path}: the labels may be in {listing(found)}. Give --label_column.")
-    if not sheet.rows:
+    if not len(sheet):
         raise InputError(f"{path} has no rows below its header")
     j = position(sheet, found[0])
-    if not label_column and any(row.cells[j] == found[0] for row in sheet.rows):
-        raise InputError(
-            f"{path}, line {sheet.header.line} may be no header: {found[0]!r} is also a value "
-            "below it. Add a header, or confirm this one with --label_column."
-        )
+    if options.header == "auto":
+        _check_header(sheet, j, confirmed=bool(given))
     return sheet, j
 
 
-def read_labels(opened: Sequence[tuple[Sheet, int]], warn: Warn) -> tuple[Index, list[str]]:
-    """Number the labels of these tables, whatever their case."""
-    texts = [[row.cells[j] for row in sheet.rows] for sheet, j in opened]
-    cells, numbers = [*chain(*texts)], [*map(_as_numbers, texts)]
-    numeric = None not in numbers
-    # Among words, "none" can be a class, and so can "-" beside "+".
-    classes = () if numeric else ("none", "-") if "+" in cells else ("none",)
-    for sheet, j in opened:
-        for row in sheet.rows:
-            if is_missing(cell := row.cells[j]) and cell.casefold() not in classes:
-                raise InputError(
-                    f"{sheet.path}, line {row.line}: {sheet.header.cells[j]} is missing. "
-                    "Fill it in, or delete that line."
-                )
-    values: Iterable[object] = chain(*filter(None, numbers)) if numeric else cells
-    y, names = labelled(values, opened[0][0].path, fold=True)
-    _tell_merged(cells, y, "class", warn)
+def _check_header(sheet: Sheet, label: int, *, confirmed: bool) -> None:
+    """Refuse a first row of values that happens to hold the name of the labels' column."""
+    header = sheet.header.cells
+    if counts_columns(header):
+        return
+    recurs = header[label] in sheet.cells(label)
+    if recurs and not confirmed:
+        raise InputError(
+            f"{sheet.path}, line {sheet.header.line} may be no header: {header[label]!r} is also a "
+            "value below it. Add a header or pass --header no, or confirm it with --header yes."
+        )
+    suspect = recurs or is_value(header[label])
+    if suspect and all(is_value(cell) or cell in sheet.cells(j) for j, cell in enumerate(header)):
+        raise InputError(
+            f"{sheet.path} {NO_HEADER}. If line {sheet.header.line} is one, pass --header yes."
+        )
+
+
+def read_labels(
+    opened: Sequence[tuple[Sheet, int]], options: SourceOptions, warn: Warn
+) -> tuple[Index, list[str]]:
+    """Number the labels of these tables. Those in `text_columns` are never read as numbers."""
+    parts, (first, label) = [Texts.of(sheet.cells(j)) for sheet, j in opened], opened[0]
+    as_text = column_key(first.names[label]) in map(column_key, options.text_columns)
+    numbers = None if as_text else with_plain_numbers(parts, first.path)
+    words = {text for part in parts for text in part.spellings}
+    classes = set[str]() if numbers else meaningful(words)
+    for (sheet, j), part in zip(opened, parts, strict=True):
+        if blanks := {*filter(is_missing, part.spellings)} - classes:
+            keep = " If it is a class, give it another name." if blanks != {""} else ""
+            raise InputError(
+                f"{sheet.path}, line {sheet.line_of(j, blanks.__contains__)}: {sheet.names[j]} is "
+                f"missing. Fill it in, or delete that line.{keep}"
+            )
+    y, names = named(numbers or parts, "class", first.path, warn, options.letter_case)
+    advice = "" if as_text else "If they are classes, name their column in --text_columns."
+    check_classes(y, names, first.path, advice)
     return y, names
 
 
-def _tell_merged(cells: list[str], numbers: Index, kind: str, warn: Warn) -> None:
-    spellings: dict[int, list[str]] = {}
-    for number, cell in sorted({*zip(numbers.tolist(), cells, strict=True)}):
-        spellings.setdefault(number, []).append(repr(cell))
-    if merged := [" = ".join(same) for same in spellings.values() if len(same) > 1]:
-        warn(f"these spellings are taken as one {kind}: {listing(merged)}")
-
-
-def _as_numbers(texts: list[str]) -> list[float | None] | None:
-    """Return a column as numbers, if all of it that is not missing can be."""
-    for notation in map(Notation, ".,"):
-        numbers = {text: notation.parse(text) for text in set(texts) if not is_missing(text)}
-        if None not in numbers.values():
-            return [*map(numbers.get, texts)]
-    return None
-
-
-def read_tables(train: Path, test: Path | None, options: SourceOptions, warn: Warn) -> Pool:
-    """Read a table, and perhaps a second one with its test rows."""
-    opened = [open_labelled(path, options.label_column) for path in (train, test) if path]
+def read_tables(parts: Sequence[Part], options: SourceOptions, warn: Warn) -> Pool:
+    """Read the files of one table. The first decides which columns there are."""
+    opened = [open_labelled(part.path, options, warn) for part in parts]
     sheets, (first, label) = [sheet for sheet, _ in opened], opened[0]
-    special = [name for name in (options.client_column, *options.drop_columns) if name]
-    left_out = {label, *(position(first, name) for name in special)}
-    texts = {position(first, name) for name in options.text_columns}
-    columns = []
-    for j, name in enumerate(first.header.cells):
-        if not name or name.startswith("Unnamed: "):  # pandas' row numbers
-            warn(f"column {j + 1} of {train} has no name, so it is left out")
-        elif j not in left_out:
-            is_text = j in texts or not _mostly_numbers(row.cells[j] for row in first.rows)
-            columns.append(Column(name=name, categories=[] if is_text else None))
-    if not columns:
-        raise InputError(f"{train} has no column besides its labels")
-    notations = [_notation(sheet, columns, options.decimal) for sheet in sheets]
-    parts = [_values(sheet, columns, n) for sheet, n in zip(sheets, notations, strict=True)]
-    y, class_names = read_labels(opened, warn)
-    owners, owner_names = None, list[str]()
-    if client := options.client_column:
-        places = [(sheet, position(sheet, client)) for sheet in sheets]
-        cells = [row.cells[j] for sheet, j in places for row in sheet.rows]
-        if "" in cells:
-            raise InputError(f"{train}: {client} is empty in {cells.count('')} rows")
-        if odd := sorted(filter(is_missing, set(cells))):
-            warn(f"in {client}, {listing(map(repr, odd))} is taken as a client, not as missing")
-        owners, owner_names = numbered(cells, counting=True, fold=True)
-        _tell_merged(cells, owners, "client", warn)
+    left_out = {first.names[position(first, n)]: "--drop_columns" for n in options.drop_columns}
+    special = {label, *(position(first, n) for n in filter(None, [options.client_column]))}
+    names = []
+    for j, name in enumerate(first.names):
+        if j in special or name in left_out:
+            continue
+        if name and not name.startswith("Unnamed: "):  # pandas' row numbers
+            names.append(name)
+        else:
+            left_out[f"column {j + 1}"] = "it has no name"
+    if not names:
+        raise InputError(f"{first.path} has no column besides its labels")
+    known = {*map(column_key, first.names)}
+    for sheet, j in opened[1:]:
+        extra = (
+            n for k, n in enumerate(sheet.names) if n and k != j and column_key(n) not in known
+        )
+        left_out |= dict.fromkeys(extra, f"{first.path.name} lacks it")
+    texts = {first.names[position(first, name)] for name in options.text_columns}
+    training = [sheet for sheet, part in zip(sheets, parts, strict=True) if not part.is_test]
+    texts |= {name for name in names if name not in texts and not _is_numeric(training, name)}
+    notations = [
+        notation_of(s, [n for n in names if n not in texts], options.decimal) for s in sheets
+    ]
+    table: dict[str, Values] = {
+        name: read_texts(sheets, name, options.letter_case)
+        if name in texts
+        else read_numbers(sheets, name, notations, warn)
+        for name in names
+    }
+    y, class_names = read_labels(opened, options, warn)
+    is_test, owners, owner_names = roles(parts, [*map(len, sheets)])
+    if options.client_column:
+        if owners is not None:
+            raise InputError("each file is a client already: leave out --client_column")
+        owners, owner_names = _read_owners(sheets, options.client_column, options.letter_case, warn)
     return Pool(
         y,
         no_inputs,
         class_names,
-        is_test=test_mask(*(len(sheet.rows) for sheet in sheets)) if test else None,
+        is_test=is_test,
         owners=owners,
         owner_names=owner_names,
-        table={c.name: np.concatenate([part[c.name] for part in parts]) for c in columns},
+        table=table,
+        label_name=first.names[label],
+        left_out=left_out,
         notations=notations,
         heeded=TABLE_OPTIONS,
     )
+
+
+def _is_numeric(sheets: Sequence[Sheet], name: str) -> bool:
+    blocks = chain.from_iterable(sheet.blocks(position(sheet, name)) for sheet in sheets)
+    return mostly_numbers(blocks, sum(map(len, sheets)))
+
+
+def _read_owners(
+    sheets: Sequence[Sheet], name: str, letter_case: str, warn: Warn
+) -> tuple[Index, list[str]]:
+    parts = [Texts.of(sheet.cells(position(sheet, name))) for sheet in sheets]
+    for sheet, part in zip(sheets, parts, strict=True):
+        if empty := part.counts().get(""):
+            raise InputError(f"{sheet.path}: {name} is empty in {empty} rows")
+    words = {text for part in parts for text in part.spellings}
+    missing = {*filter(is_missing, words)}
+    # North America, Namibia and sodium are NA among other codes in capitals.
+    codes = {"NA"} if all(word.isupper() for word in words - missing) else set[str]()
+    if unowned := sorted(missing - codes):
+        raise InputError(
+            f"{sheets[0].path}: {name} is {listing(map(repr, unowned))} in some rows, which names "
+            "no client. Fill it in or delete those rows; if it is a client, give it another name."
+        )
+    if missing:
+        warn(f"in {name}, 'NA' is taken as a client, not as missing")
+    return named(parts, "client", sheets[0].path, warn, letter_case)
 
 
 def no_inputs(index: Index) -> Values:
@@ -160,65 +202,37 @@ def no_inputs(index: Index) -> Values:
     raise AssertionError("a table has no inputs before it is encoded")
 
 
-def read_rows(path: Path, columns: Sequence[Column], decimal: str | None) -> dict[str, Values]:
-    """Read the values of these columns from a table to be labelled. Others are ignored."""
-    keys = {column_key(column.name) for column in columns}
-    sheet = read_sheet(
-        path,
-        lambda cells: 2 * len(keys & {*map(column_key, cells)}) > len(keys),
-        f"that names the columns {listing(column.name for column in columns)}",
-    )
-    if not sheet.rows:
-        raise InputError(f"{path} has no rows below its header")
-    notation = _notation(sheet, columns, decimal)
-    confirm([notation], columns)
-    return _values(sheet, columns, notation)
-
-
-def values_in(frame: Any, columns: Sequence[Column]) -> dict[str, Values]:
-    """Read these columns from a data frame, or from a dict of lists."""
-    names = list(frame.keys())
-    if len({len(frame[name]) for name in names}) > 1:
-        raise InputError("the table's columns differ in length")
-    cells = zip(*(map(str, frame[name]) for name in names), strict=True)
-    rows = [Row(i + 1, [cell.strip() for cell in row], "") for i, row in enumerate(cells)]
-    sheet = Sheet(Path("the table"), Row(0, [str(name) for name in names], ""), rows)
-    for column in columns:
-        if (code := next(filter(_PADDED.fullmatch, column.categories or ()), None)) and any(
-            isinstance(value, Real) and not is_missing(str(value))
-            for value in frame[names[position(sheet, column.name)]]
-        ):
-            raise InputError(
-                f"the column {column.name} holds numbers, which cannot spell its category "
-                f"{code!r}. Give it as text, as pandas does with dtype=str."
-            )
-    return _values(sheet, columns, Notation("."))
-
-
-def _notation(sheet: Sheet, columns: Sequence[Column], decimal: str | None) -> Notation:
-    numeric = [position(sheet, column.name) for column in columns if column.categories is None]
+def notation_of(sheet: Sheet, numeric: Sequence[str], decimal: str | None) -> Notation:
+    """Return how a file writes the numbers of these columns."""
+    places = [position(sheet, name) for name in numeric]
     advice = "Pass --decimal , or --decimal ."
-    return Notation(decimal) if decimal else Notation.of(sheet, numeric, advice)
+    return Notation(decimal) if decimal else Notation.of(sheet, places, advice)
 
 
-def _values(sheet: Sheet, columns: Sequence[Column], notation: Notation) -> dict[str, Values]:
-    """Read each column as the kind that it is declared to be."""
-    places = {column.name: position(sheet, column.name) for column in columns}
-    numeric = [places[column.name] for column in columns if column.categories is None]
-
-    def texts(j: int) -> Values:
-        spellings = {cell: category(cell) for cell in {row.cells[j] for row in sheet.rows}}
-        return np.array([spellings[row.cells[j]] for row in sheet.rows], dtype=object)
-
-    return {
-        name: np.array(notation.column(sheet, j, _ADVICE)) if j in numeric else texts(j)
-        for name, j in places.items()
-    }
+def read_numbers(
+    sheets: Sequence[Sheet], name: str, notations: Sequence[Notation], warn: Warn
+) -> Values:
+    """Read one column of numbers from each sheet in turn. An infinite cell is missing."""
+    parts = [
+        notation.column(sheet, position(sheet, name), _ADVICE)
+        for sheet, notation in zip(sheets, notations, strict=True)
+    ]
+    return without_infinity(np.concatenate(parts) if parts[1:] else parts[0], name, warn)
 
 
-def _mostly_numbers(cells: Iterable[str]) -> bool:
-    """Whether over half of the values are numbers; the rest are then mistakes, and are named."""
-    counts = Counter(cell for cell in cells if not is_missing(cell))
-    running = accumulate(n * Notation.could_be_number(cell) for cell, n in counts.items())
-    half = counts.total() / 2
-    return not counts or any(numbers > half for numbers in running)
+def without_infinity(values: NDArray[Any], name: str, warn: Warn) -> NDArray[Any]:
+    """Mark the infinite values of a column as missing, in place, and count them."""
+    if count := int((infinite := np.isinf(values)).sum()):
+        warn(f"{count} cells of {name} are infinite, and are taken as missing")
+        values[infinite] = np.nan
+    return values
+
+
+def read_texts(sheets: Sequence[Sheet], name: str, letter_case: str = "ignore") -> Texts:
+    """Read one column of text from each sheet in turn. Codes keep their case, and words do not."""
+    texts = Texts.of(chain.from_iterable(s.cells(position(s, name)) for s in sheets))
+    if letter_case != "auto":
+        return replace(texts, keep_case=letter_case == "keep")
+    files = np.split(texts.codes, np.cumsum([*map(len, sheets)])[:-1])
+    repeated = ({t: n for t, n in replace(texts, codes=c).counts().items() if n > 1} for c in files)
+    return replace(texts, keep_case=any(map(told_apart_by_case, repeated)))

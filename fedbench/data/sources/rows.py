@@ -1,0 +1,104 @@
+"""Read the rows that a predictor is to label, by the columns that it was trained on."""
+
+import math
+import re
+from collections.abc import Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from fedbench.data.delimited import Sheet, read_sheet
+from fedbench.data.encoding import Column, Values, confirm
+from fedbench.data.numbers import Notation
+from fedbench.data.sources.pool import TextOptions, Warn
+from fedbench.data.sources.tables import (
+    column_key,
+    notation_of,
+    position,
+    read_numbers,
+    read_texts,
+)
+from fedbench.data.spelling import is_missing
+from fedbench.errors import InputError, listing
+
+#: Codes that lose a sign or a zero when they are read as numbers.
+_PADDED = re.compile(r"\+[\d.]+|-?0\d[\d.]*|-?\d*\.\d*0", re.ASCII)
+
+
+def read_rows(
+    path: Path, columns: Sequence[Column], options: TextOptions, warn: Warn
+) -> dict[str, Values]:
+    """Read the values of these columns from a CSV file. Its other columns are ignored."""
+    names = [column.name for column in columns]
+    keys = {*map(column_key, names)}
+    if options.header == "auto" and all(map(str.isdecimal, names)) and "0" not in names:
+        raise InputError(
+            "this run's columns are numbered: pass --header no, or --header yes if the first row "
+            f"of {path} holds those numbers"
+        )
+
+    def is_header(cells: list[str]) -> bool:
+        return 2 * len(keys & {*map(column_key, cells)}) > len(keys - _copies(keys))
+
+    sheet = read_sheet(
+        path,
+        None if options.header == "no" else is_header,
+        f"that names the columns {listing(names)}",
+        encoding=options.encoding,
+    )
+    if sheet.remark:
+        warn(sheet.remark)
+    if not len(sheet):
+        raise InputError(f"{path} has no rows below its header")
+    numeric = [column.name for column in columns if column.categories is None]
+    notation = notation_of(sheet, numeric, options.decimal)
+    confirm([notation], columns)
+    return _values(sheet, columns, notation, warn)
+
+
+def _copies(keys: set[str]) -> set[str]:
+    """Return the names such as `a.1` that stand for a second column `a`."""
+    return {key for key in keys if re.sub(r"\.\d+$", "", key) in keys - {key}}
+
+
+def values_in(frame: Any, columns: Sequence[Column]) -> dict[str, Values]:
+    """Read these columns from a data frame, or from a dict of lists."""
+    names, cells = [str(name) for name in frame], [values for _, values in frame.items()]
+    if len({*map(len, cells)}) > 1:
+        raise InputError("the table's columns differ in length")
+    sheet = Sheet.of_columns("the table", names, cells)
+    for column in columns:
+        if column.categories:
+            _check_spelling(column, cells[position(sheet, column.name)])
+    return _values(sheet, columns, Notation("."), lambda _: None)
+
+
+def _check_spelling(column: Column, values: Any) -> None:
+    """Refuse a column in which a data frame's reader has already merged categories."""
+    categories = column.categories or []
+    numbers = [float(value) for value in values if isinstance(value, Real)]
+    code = next(filter(_PADDED.fullmatch, categories), None)
+    if code and not all(map(math.isnan, numbers)):
+        raise InputError(
+            f"the column {column.name} holds numbers, which cannot spell its category "
+            f"{code!r}. Give it as text, as pandas does with dtype=str."
+        )
+    word = next((text for text in categories if text in ("none", "na")), None)
+    words = (value for value in values if isinstance(value, str) and is_missing(value))
+    if word and any(map(math.isnan, numbers)) and word not in map(str.casefold, words):
+        raise InputError(
+            f"the column {column.name} holds NaN, which may be a missing cell or its category "
+            f"{word!r}. Give it as text, as pandas does with keep_default_na=False."
+        )
+
+
+def _values(
+    sheet: Sheet, columns: Sequence[Column], notation: Notation, warn: Warn
+) -> dict[str, Values]:
+    """Read each column as the kind that it is declared to be."""
+    return {
+        column.name: read_numbers([sheet], column.name, [notation], warn)
+        if column.categories is None
+        else read_texts([sheet], column.name)
+        for column in columns
+    }

@@ -1,0 +1,86 @@
+"""Decide when two spellings are one word, and when a word says that there is no value."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from unicodedata import normalize
+
+MISSING = {"", "na", "n/a", "nan", "null", "none", "?", "-", "–", ".", "#n/a", "#na", "<na>"}
+_SHORT_WORDS = {"no", "ok", "on", "up", "ja", "si", "sí", "да"}
+#: Below this share of a value's cells, another spelling of it is a slip of the keyboard.
+_STRAY_SHARE = 0.05
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell says that there is no value."""
+    return cell.casefold() in MISSING
+
+
+def meaningful(words: Collection[str]) -> set[str]:
+    """Return the words for "missing" that are values among these words of one column.
+
+    "none" always is, "-" is beside "+", and "NA" is among other codes of two letters.
+    """
+    others = [word for word in words if not is_missing(word)]
+    values = {"none"}
+    if any(not word.strip("+") for word in others):
+        values |= {"-", "–"}
+    if len(others) > 1 and all(len(word) <= 2 and word.isalpha() for word in others):
+        values.add("na")
+    return {word for word in words if word.casefold() in values}
+
+
+def tidied(text: str) -> str:
+    """Return a text without the differences in spacing and in Unicode form."""
+    # A data frame turns a column of codes into floats as soon as one is missing.
+    return re.sub(r"^(-?\d+)\.0$", r"\1", " ".join(normalize("NFC", text).split()))
+
+
+def folded(text: str) -> str:
+    """Return a tidied text without its letter case."""
+    return tidied(normalize("NFC", text).casefold())
+
+
+def unpunctuated(text: str) -> str:
+    """Return a tidied text without quotes, a final full stop, and `_` or `-` between words."""
+    word = re.sub(r"""^b?(['"])(.+)\1$""", r"\2", tidied(text))
+    word = re.sub(r"(?<=\w)\.$", "", word)
+    return re.sub(r"(?<=[^\W\d_]{2})[_-](?=[^\W\d_])|(?<=[^\W\d_])[_-](?=[^\W\d_]{2})", " ", word)
+
+
+def loose(text: str) -> str:
+    """Return what all spellings of a name have in common, whatever their case and punctuation."""
+    return folded(unpunctuated(text))
+
+
+def told_apart_by_case(counts: Mapping[str, int]) -> list[str]:
+    """Return spellings whose case may carry meaning, given how often each occurs in one file.
+
+    Those are codes such as AA, Aa and aa, or mW and MW. Yes, yes and YES are one word.
+    """
+    groups: dict[str, dict[str, int]] = defaultdict(dict)
+    for text, n in counts.items():
+        if not text.isdecimal() and not is_missing(text):
+            word = tidied(text)
+            group = groups[word.casefold()]
+            group[word] = group.get(word, 0) + n
+    for word, group in groups.items():
+        if len(group) < 2 or word in _SHORT_WORDS:
+            continue
+        strays = 1 - max(group.values()) / sum(group.values()) < _STRAY_SHARE and len(groups) > 1
+        if not strays and any(map(_is_code, group)):
+            return sorted(group)
+    return []
+
+
+def _is_code(text: str) -> bool:
+    """Whether a text is too short for a word, or has capitals where no word has them."""
+    letters = "".join(filter(str.isalpha, text))
+    if len(letters) <= 2 or len(set(letters.casefold())) == 1:
+        return True
+    return len(letters) <= 6 and text not in (
+        text.lower(),
+        text.upper(),
+        text.title(),
+        text.capitalize(),
+    )
