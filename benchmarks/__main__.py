@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.common import Bench
 from fedbench.errors import InputError
-from fedbench.runtime.experiment import environment
+from fedbench.runtime.environment import environment
 from fedbench.runtime.process import gpu_queues
 from fedbench.runtime.resources import resolve_device, usable_cores
 

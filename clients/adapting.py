@@ -5,27 +5,15 @@ import copy
 from torch import nn
 
 from fedbench.clients.base import private
-from fedbench.clients.options import default
-from fedbench.clients.stepping import SteppingClient, SteppingOptions
+from fedbench.clients.stepping import SteppingClient
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
-
-
-class AdaptingOptions(SteppingOptions):
-    """The batch sizes and rates of FedDAF's controlled shift."""
-
-    batch_size: int = default("batch_size", 64)
-    local_learning_rate: float = default("local_learning_rate", 0.01)
-    target_batch_size: int | None = default("target_batch_size", 16)
-    target_learning_rate: float | None = default("target_learning_rate", 0.001)
 
 
 class AdaptingClient(SteppingClient):
     """The target predicts with its model as it last trained it."""
 
     predicts_with = "the target's model as it last trained it"
-    weighs_when_idle = True
-    options: AdaptingOptions
 
     @private
     def own(self) -> nn.Module:

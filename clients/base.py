@@ -66,8 +66,6 @@ class Client(NumPyClient):
     pooled: Callable[[], Samples] | None = None
     #: Whether it has nothing to train unless the backbone has parameters.
     needs_backbone: ClassVar[bool] = False
-    #: Whether its reply counts in full even if it had too few samples to take a step.
-    weighs_when_idle: ClassVar[bool] = True
     #: The options of local training that it does not read.
     ignores: ClassVar[tuple[str, ...]] = ()
     #: Builds a random model from a seed, for `same_initial`. Only fedbench's runtimes supply it.

@@ -16,8 +16,8 @@ import torch
 from pydantic import field_validator
 from torch import Tensor
 
-from fedbench.clients.adapting import AdaptingClient, AdaptingOptions
-from fedbench.clients.options import default
+from fedbench.clients.adapting import AdaptingClient
+from fedbench.clients.options import ClientOptions, default
 from fedbench.config import option
 from fedbench.errors import InputError
 from fedbench.messages import Bundle
@@ -66,8 +66,8 @@ class StepSums:
         return torch.where(noise > 0, noise / j / (noise / j + d.clamp_min(0)), 0)
 
 
-class FedDAClientOptions(AdaptingOptions):
-    """Adam, at the rates of FedDAF's study."""
+class FedDAClientOptions(ClientOptions):
+    """The method's own optimizer is Adam, so it has its own rates too: those of FedDAF's study."""
 
     fixed_beta: float | None = option(None, "β for every source, in place of its own", ge=0, le=1)
     optimizer: Literal["sgd", "adam", "amsgrad"] = default("optimizer", "adam")

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedbench.clients.adapting import AdaptingClient, AdaptingOptions
+from fedbench.clients.adapting import AdaptingClient
 from fedbench.clients.fedprox import Proximal
+from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.messages import Bundle
 from fedbench.training.batches import on_device
@@ -45,7 +46,7 @@ def source_share(theta: float, k: float) -> float:
     return -math.expm1(-math.exp(min(-k * (theta - 1), 700)))
 
 
-class FedDAFClientOptions(AdaptingOptions):
+class FedDAFClientOptions(ClientOptions):
     """FedDAF's own options."""
 
     k: float = option(

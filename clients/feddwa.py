@@ -1,24 +1,14 @@
 """FedDWA's client: train its personal model into y, then y once more into a guidance model ĝ."""
 
-from fedbench.clients.adapting import AdaptingClient, AdaptingOptions
-from fedbench.clients.options import default
+from fedbench.clients.adapting import AdaptingClient
 from fedbench.messages import Bundle
 from fedbench.training.tensors import load_weights, weights_of
 
 __all__ = ["FedDWAClient"]
 
 
-class FedDWAClientOptions(AdaptingOptions):
-    """The rates that FedDAF's study gives FedDWA."""
-
-    local_learning_rate: float = default("local_learning_rate", 0.1)
-    target_learning_rate: float | None = default("target_learning_rate", 0.01)
-
-
 class FedDWAClient(AdaptingClient):
     """Its buffers stay its own, as they were after y."""
-
-    options: FedDWAClientOptions
 
     def receive(self, download: Bundle) -> None:
         """Take the personal model's parameters."""

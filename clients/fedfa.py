@@ -77,11 +77,6 @@ class FedFAOptions(ClientOptions):
             )
         return shortest
 
-    def last_batch(self, samples: int) -> int:
-        """Count the sample that a lone last one takes from its neighbour."""
-        size = super().last_batch(samples)
-        return 2 if size == 1 < samples else size
-
 
 class FedFAClient(FedAvgClient):
     """Both losses use the received anchors for the whole round."""
@@ -89,8 +84,8 @@ class FedFAClient(FedAvgClient):
     options: FedFAOptions
 
     def batches(self, purpose: str = "shuffle") -> Sequence[Tensor]:
-        """Keep every sample, unless it is the only one and BatchNorm cannot train on it."""
-        if self.options.drop_last:
+        """Keep every sample, unless the last batch is too short for BatchNorm even with two."""
+        if self.options.drop_last or self.shortest_batch > 2:
             return super().batches(purpose)
         sizes = batch_sizes(len(self.data.train), self.options.batch_size)
         batches = torch.split(self.shuffled(purpose), sizes)

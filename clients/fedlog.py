@@ -33,6 +33,7 @@ class FedLogClient(FedAvgClient):
     ignores = (
         *("optimizer", "optimizer_state", "momentum", "weight_decay", "same_initial"),
         *("local_learning_rate", "target_learning_rate", "learning_rate_decay"),
+        *("learning_rate_decay_gamma", "flog_stat_batch_size"),
     )
     options: FedLogOptions
 

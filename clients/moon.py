@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy
 
 from fedbench.clients.base import private
-from fedbench.clients.options import default
-from fedbench.clients.stepping import SteppingClient, SteppingOptions
+from fedbench.clients.options import ClientOptions
+from fedbench.clients.stepping import SteppingClient
 from fedbench.config import option
 from fedbench.errors import InputError
 from fedbench.messages import Bundle
@@ -25,8 +25,8 @@ from fedbench.training.replay.marks import replayable
 __all__ = ["MOONClient"]
 
 
-class MOONOptions(SteppingOptions):
-    """MOON's own options, and its default momentum."""
+class MOONOptions(ClientOptions):
+    """MOON's own options."""
 
     mu: float = option(
         0.001,
@@ -40,7 +40,6 @@ class MOONOptions(SteppingOptions):
         "contrastive", "`l2norm` takes ℓ = ‖z − z_g‖, and `only_contrastive` leaves out CE"
     )
     model_buffer_size: int = option(1, "earlier local models that serve as negatives", ge=1, le=100)
-    momentum: float = default("momentum", 0.9)
 
     def shortest_batch(self, model: nn.Module) -> int:
         """Skip a batch of one sample, as the authors' code does."""

@@ -6,7 +6,7 @@ from torch import nn
 
 from fedbench.config import Options, aliases_of, option, search_of
 from fedbench.errors import InputError
-from fedbench.models.model import smallest_batch
+from fedbench.models.model import batch_norms, smallest_batch
 
 
 class ClientOptions(Options):
@@ -26,6 +26,9 @@ class ClientOptions(Options):
         "keep", "whether a client's momentum or moments carry over to its next round"
     )
     drop_last: bool = option(True, "leave out the incomplete last batch of a pass")
+    min_batch_size: int = option(
+        4, "with BatchNorm, a last batch of fewer samples is left out in any case", ge=2
+    )
     augment: Literal["none", "crop", "rotate", "jitter"] = option(
         "none", "crop and flip; those and a rotation; or a resized crop, a flip and colour jitter"
     )
@@ -65,11 +68,11 @@ class ClientOptions(Options):
         """Return the fewest samples that make a batch."""
         if self.batch_size < smallest_batch(model):
             raise InputError("--batch_size 1: BatchNorm cannot train on one sample; use 2 or more")
-        return self.batch_size if self.drop_last else smallest_batch(model)
+        return self.batch_size if self.drop_last else self.shortest_kept(model)
 
-    def last_batch(self, samples: int) -> int:
-        """Return the size of the short batch that ends a pass over so many samples, or 0."""
-        return 0 if self.drop_last else samples % self.batch_size
+    def shortest_kept(self, model: nn.Module) -> int:
+        """Return the fewest samples of a short batch. BatchNorm over 2 or 3 can wreck a model."""
+        return min(self.min_batch_size, self.batch_size) if batch_norms(model) else 1
 
     def fewest_samples(self, model: nn.Module) -> int:
         """Return the fewest samples with which a client takes a training step."""

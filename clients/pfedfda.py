@@ -22,7 +22,6 @@ from fedbench.clients.options import ClientOptions, default
 from fedbench.config import option
 from fedbench.heads import Affine, Heads
 from fedbench.messages import Bundle
-from fedbench.models.model import smallest_batch
 from fedbench.training.feature_log import FeatureLog
 from fedbench.training.replay.marks import replayable
 from fedbench.training.statistics import class_means
@@ -139,7 +138,7 @@ class pFedFDAOptions(ClientOptions):  # noqa: N801
 
     def fewest_samples(self, model: nn.Module) -> int:
         """A client smaller than a batch trains on all that it has."""
-        return smallest_batch(model)
+        return self.shortest_kept(model)
 
 
 class pFedFDAClient(FedAvgClient):  # noqa: N801
@@ -181,7 +180,7 @@ class pFedFDAClient(FedAvgClient):  # noqa: N801
         """Train under the global classifier, and adapt to the features of all passes."""
         gaussians = self.adaptation.shared
         self.model.head.load_state_dict(self.adaptation.lda(gaussians).tensors)
-        if len(self.data.train) >= smallest_batch(self.model):
+        if len(self.data.train) >= self.options.fewest_samples(self.model):
             samples = self.options.local_epochs * len(self.data.train)
             self.seen = FeatureLog(samples, self.model.head.weight)
             super().local_update(download)

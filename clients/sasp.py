@@ -4,10 +4,10 @@ x joins the pooled outputs of the model's stages with the final feature. The cli
 moments of x. From the shared means μ and metric M it then builds its own head, as if it held m₀
 more samples of every class, lying at μ_c:
 
-    m_c = (s_c + m₀ μ_c) / (n_c + m₀)        π_c = (n_c + m₀) / (n + C m₀)
-    w_c = M⁻¹ m̃_c                            b_c = −½ w_c·m̃_c + ln π_c
+    m_c = (s_c + m₀ μ_c) / (n_c + m₀)        w_c = M⁻¹ m̃_c        b_c = −½ w_c·m̃_c
 
-A tilde divides each block by its scale σ. The prior π is our addition.
+A tilde divides each block by its scale σ. Our own variant, `sasp_prior`, adds ln π_c to b_c, with
+π_c = (n_c + m₀) / (n + C m₀).
 """
 
 from dataclasses import dataclass
@@ -47,7 +47,9 @@ class SASPOptions(ClientOptions):
     sasp_m0: float = option(
         64.0, "m₀: the shared mean counts as this many samples", gt=0, search=(1, 1000)
     )
-    sasp_prior: bool = option(True, "add the log prior ln π, which the authors do not mention")
+    sasp_prior: bool = option(
+        False, "add the log prior ln π: our variant, as the authors name no prior"
+    )
     grc_feature_batch_size: int = option(256, "accepted for the reference's sake; no effect", ge=1)
 
 

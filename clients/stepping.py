@@ -1,4 +1,4 @@
-"""What the clients of the classic non-IID methods share: NIID-Bench's habits, and a step count."""
+"""What the clients of the classic non-IID methods share: a count of their steps."""
 
 from typing import Literal
 
@@ -10,14 +10,7 @@ from fedbench.messages import Arrays, Bundle
 from fedbench.training.tensors import view
 
 
-class SteppingOptions(ClientOptions):
-    """A new optimizer each round, and the short last batch kept."""
-
-    optimizer_state: Literal["keep", "reset"] = default("optimizer_state", "reset")
-    drop_last: bool = default("drop_last", False)
-
-
-class PlainSGDOptions(SteppingOptions):
+class PlainSGDOptions(ClientOptions):
     """For methods whose formulas hold only for SGD that starts each round without momentum."""
 
     optimizer: Literal["sgd"] = default("optimizer", "sgd")
@@ -25,10 +18,7 @@ class PlainSGDOptions(SteppingOptions):
 
 
 class SteppingClient(FedAvgClient):
-    """Reports τ, the steps that it really took. The server leaves out a client that took none."""
-
-    weighs_when_idle = False
-    options: SteppingOptions
+    """Reports τ, the steps that it really took."""
 
     def on_train(self, download: Bundle) -> Bundle:
         """Add τ to the reply."""

@@ -1,19 +1,18 @@
 """TargetOnly's client: the target trains a model of its own, and sends nothing."""
 
-from fedbench.clients.adapting import AdaptingOptions
 from fedbench.clients.local import LocalClient
-from fedbench.clients.options import default
+from fedbench.clients.options import ClientOptions, default
 
 __all__ = ["TargetOnlyClient"]
 
 
-class TargetOnlyOptions(AdaptingOptions):
+class TargetOnlyOptions(ClientOptions):
     """No source trains, so there is no use in searching their rate."""
 
-    local_learning_rate: float = default("local_learning_rate", 0.01, search=None)
+    local_learning_rate: float = default("local_learning_rate", 0.005, search=None)
 
 
 class TargetOnlyClient(LocalClient):
-    """Local's client, with the defaults of domain adaptation."""
+    """Local's client, which only the target is asked to run."""
 
     options: TargetOnlyOptions

@@ -162,7 +162,7 @@ class RunOptions(ModelOptions):
         "digits", "a setting, the reference's name for one, or a federation's folder", "-data"
     )
     preset: str | None = option(
-        None, "defaults for this method: `published`, `equal-epochs`, `synthetic`, or a file"
+        None, "defaults for this method: a shipped preset such as `published`, or a file"
     )
     pretrained: _Text | None = option(
         None, "the backbone's first weights: a state dict's file, or hf:OWNER/NAME"

@@ -1,8 +1,12 @@
 """The errors that fedbench raises on purpose, and the wording that they share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+#: A failure's cause crosses processes as text. These words mark the ones that too high a rate has.
+_DIVERGED = re.compile(r"not finite|features do not vary|LinAlgError|infs or NaNs")
 
 
 class InputError(ValueError):
@@ -10,7 +14,7 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run stopped before its end. It can be resumed once the cause is mended."""
+    """A run stopped before its end. Unless it diverged, it can be resumed once that is mended."""
 
 
 class RoundError(RunError):
@@ -39,6 +43,11 @@ def listing(items: Iterable[object], most: int = 12) -> str:
 def first_line(error: BaseException) -> str:
     """Return the first line of an error's message, or its class's name if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def has_diverged(cause: str) -> bool:
+    """Whether a run failed from its own numbers, so that the same options fail again."""
+    return bool(_DIVERGED.search(cause.partition("\n")[0]))
 
 
 def check_version(what: object, found: object, known: int) -> None:

@@ -9,7 +9,7 @@ from fedbench.errors import InputError
 from fedbench.files import read_table
 from fedbench.job import Pairs, all_fields, fields_for, method_of
 from fedbench.job_file import is_job_file, translate_job
-from fedbench.storage.run_folder import RECORDED, check_config
+from fedbench.storage.run_folder import RECORDED, UNRECORDED, check_config
 
 _LARGEST_FILE = 2**20  # bytes
 
@@ -57,4 +57,5 @@ def _options_of_a_run(config: dict[str, Any], path: Path) -> Pairs:
     # The reference's file has flags of its own.
     known = RECORDED | all_fields(method).keys() if "format_version" in config else config.keys()
     unread = known - fields_for(method).keys()
-    return [(name, value) for name, value in config.items() if name not in unread]
+    earlier = UNRECORDED if "format_version" in config else {}
+    return [(name, value) for name, value in (earlier | config).items() if name not in unread]

@@ -1,8 +1,8 @@
 """A job: every option of one run, each handed to the part that declares it, and checked."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from pydantic.fields import FieldInfo
 
@@ -19,6 +19,12 @@ from fedbench.strategies.head import HeadOptions, is_head
 
 #: (name, value) in the order given. A later pair overrides an earlier one.
 Pairs = list[tuple[str, Any]]
+
+
+class Default(NamedTuple):
+    """As a pair's value: another tool's default. A preset or any plain value overrides it."""
+
+    value: Any
 
 
 class ReferenceRounds(Options):
@@ -41,8 +47,8 @@ class PFLlibSwitches(Options):
     def require_off(cls, values: Mapping[str, Any]) -> None:
         """Refuse any of them that is not at its default."""
         for name, value in cls.parse({k: v for k, v in values.items() if k in cls.model_fields}):
-            if value != (field := cls.model_fields[name]).default:
-                raise InputError(f"--{name} can only be {field.default}: {field.description}")
+            if value != (own := cls.model_fields[name]).default:
+                raise InputError(f"--{name} can only be {own.default}: {own.description}")
 
 
 def method_options(method: type[Strategy]) -> tuple[type[Options], type[Options]]:
@@ -53,14 +59,14 @@ def method_options(method: type[Strategy]) -> tuple[type[Options], type[Options]
 def fields_for(method: type[Strategy]) -> dict[str, FieldInfo]:
     """Return the options that a run of `method` reads."""
     owners = (RunOptions, ReferenceRounds, EvaluationOptions, *method_options(method))
-    return {name: field for owner in owners for name, field in owner.model_fields.items()}
+    return {name: f for owner in owners for name, f in owner.model_fields.items()}
 
 
 def all_fields(method: type[Strategy]) -> dict[str, FieldInfo]:
     """Return the options of every method. Where a name has several owners, `method`'s stands."""
     methods = (method, *builtin_methods().values(), method)
     tables = (*map(fields_for, methods), PFLlibSwitches.model_fields)
-    return {name: field for table in tables for name, field in table.items()}
+    return {name: f for table in tables for name, f in table.items()}
 
 
 def method_of(pairs: Pairs) -> type[Strategy]:
@@ -80,6 +86,10 @@ class Job:
     evaluation: EvaluationOptions
     strategy: StrategyOptions
     client: ClientOptions
+    #: The values that flags or a file gave, as they were written.
+    given: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    #: Their names, and those that the preset has.
+    chosen: frozenset[str] = field(default=frozenset(), compare=False)
 
     @classmethod
     def of(
@@ -93,15 +103,20 @@ class Job:
         Another method's option gets a warning, an unknown one an error.
         """
         method = method_of(pairs)
-        given = _canonical(pairs, all_fields(method))
-        defaults = setting.defaults_for(method.__name__) if setting else {}
-        if preset := given.get("preset"):
-            defaults |= preset_options(
-                str(preset), setting.name if setting else None, method.__name__
-            )
+        fields = all_fields(method)
+        given = _canonical((pair for pair in pairs if not isinstance(pair[1], Default)), fields)
+        preset = {}
+        if name := given.get("preset"):
+            preset = preset_options(str(name), setting.name if setting else None, method.__name__)
         if _backbone_sources(given):
-            defaults.pop("backbone", None)
-        values = _canonical(defaults.items(), all_fields(method)) | given
+            preset.pop("backbone", None)
+        chosen = _canonical(preset.items(), fields) | given
+        defaults = [*(setting.defaults_for(method.__name__) if setting else {}).items()]
+        if str(chosen.get("optimizer", fields["optimizer"].default)).strip().lower() != "sgd":
+            # A setting's rate is for SGD, and would be far too high for Adam.
+            defaults = [pair for pair in defaults if pair[0] != "local_learning_rate"]
+        defaults += [(key, value.value) for key, value in pairs if isinstance(value, Default)]
+        values = _canonical(defaults, fields) | chosen
         _settle_backbone(method, values)
         PFLlibSwitches.require_off(values)
         _spell_names(method, values)
@@ -113,7 +128,8 @@ class Job:
             owner.parse({name: values[name] for name in owner.model_fields if name in values})
             for owner in (RunOptions, EvaluationOptions, *method_options(method))
         ]
-        return cls(method, *parts)
+        run, evaluation, strategy, client = parts
+        return cls(method, run, evaluation, strategy, client, given, frozenset(chosen))
 
     @property
     def two_predictors(self) -> bool:
@@ -125,6 +141,15 @@ class Job:
         """What the last evaluation scores."""
         other = " on local test sets, and the shared head alone on the global one"
         return self.method.client.predicts_with + (other if self.two_predictors else "")
+
+    def with_values(self, values: Mapping[str, Any]) -> "Job":
+        """Return the job with other values of some of its method's options."""
+
+        def changed(part: Any) -> Any:
+            own = {name: v for name, v in values.items() if name in type(part).model_fields}
+            return part.model_copy(update=own)
+
+        return replace(self, strategy=changed(self.strategy), client=changed(self.client))
 
     def values(self) -> dict[str, Any]:
         """Return every option by its long name, as JSON can hold it."""

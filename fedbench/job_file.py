@@ -6,7 +6,7 @@ from typing import Any
 
 from fedbench.config import as_goal
 from fedbench.errors import InputError, listing, suggestion
-from fedbench.job import Pairs
+from fedbench.job import Default, Pairs
 
 _COMMON = {"learning_rate": "local_learning_rate"}
 #: Each optimizer's parameters, by our names. The steps are counted, so `sample_num` is not needed.
@@ -23,6 +23,8 @@ _HYPERPARAMETERS = {
     "evaluate_interval": ("eval_gap", 2),
     "save_interval": ("ckpt_every", 5),
 }
+#: Its clients keep the short last batch and start a new optimizer, whatever the method.
+_HABITS = {"drop_last": False, "optimizer_state": "reset", "skip_idle": True}
 _DEPLOYMENT = {
     *("host", "port", "clients", "model_path", "task_entry", "scripts", "datasets", "resource"),
     *("extender", "parameters", "ssl", "round_timeout"),
@@ -69,7 +71,8 @@ def translate_job(table: dict[str, Any], path: Path) -> Pairs:
     ):
         for key in sorted(keys.keys() - allowed):
             raise InputError(f"{path}: {where} cannot have {key!r}.{suggestion(key, allowed)}")
-    pairs: Pairs = [("algorithm", name), *[("mu", 0.6)] * (name == "fedprox")]
+    pairs: Pairs = [(key, Default(value)) for key, value in _HABITS.items()]
+    pairs += [("algorithm", name), *[("mu", 0.6)] * (name == "fedprox")]
     pairs += [(ours, value) for key, value in parameters.items() if (ours := known[key])]
     if scheduled:
         pairs += [(ours, hyper.get(key, usual)) for key, (ours, usual) in _HYPERPARAMETERS.items()]

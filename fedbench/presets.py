@@ -100,13 +100,13 @@ def _tables(preset: _Table) -> Iterator[tuple[_Owner, _Table]]:
     yield (None, None), _options(preset.get("all", {}), "all")
     for name, table in _distinct(preset.get("settings", {}), "settings", _setting).items():
         yield (None, _setting(name)), _options(table, f"settings.{name}")
-    for name, table in _distinct(preset.get("methods", {}), "methods", _method).items():
+    for name, table in _distinct(preset.get("methods", {}), "methods", method_key).items():
         own = dict(_table(table, f"methods.{name}"))
         by_setting = {key: value for key, value in own.items() if isinstance(value, dict)}
         for inner in _distinct(by_setting, f"methods.{name}", _setting):
             place = f"methods.{name}.{inner}"
-            yield (_method(name), _setting(inner)), _options(own.pop(inner), place)
-        yield (_method(name), None), _options(own, f"methods.{name}")
+            yield (method_key(name), _setting(inner)), _options(own.pop(inner), place)
+        yield (method_key(name), None), _options(own, f"methods.{name}")
 
 
 def _table(value: Any, place: str) -> _Table:
@@ -122,10 +122,15 @@ def _distinct(value: Any, place: str, proper: Callable[[str], str]) -> _Table:
     return tables
 
 
+def long_name(key: str) -> str:
+    """Return the one name under which a preset's key counts."""
+    return _LONG_NAMES.get(plain_name(key), plain_name(key))
+
+
 def _options(value: Any, place: str) -> _Table:
     options: _Table = {}
     for key, v in _table(value, place).items():
-        name = _LONG_NAMES.get(plain_name(key), plain_name(key))
+        name = long_name(key)
         if name in _CHOOSERS or isinstance(v, dict):
             raise InputError(f"[{place}] cannot have {key!r}")
         if name in options:
@@ -140,7 +145,7 @@ def _setting(name: str) -> str:
     return setting.name
 
 
-def _method(name: str) -> str:
+def method_key(name: str) -> str:
     """Return the name of the method's class."""
     if ":" in name:
         return short_name(name)

@@ -19,6 +19,11 @@ class AdaptingStrategy(SteppingStrategy):
 
     needs_target = True
 
+    @property
+    def skips_idle(self) -> bool:
+        """Never: an idle source counts with the model that it received."""
+        return False
+
     def download(self, exchange: Exchange, client_id: int) -> Bundle:
         """Send the model, except to be scored: the target has its predictor."""
         return Bundle() if exchange.phase == EVALUATE else Bundle(model=self.state["model"])

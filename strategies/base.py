@@ -99,6 +99,9 @@ class Strategy(FlowerStrategy):
     personalises_at_the_end: ClassVar[bool] = False
     #: What must be said wherever the method's name stands beside a result.
     caveat: ClassVar[str] = ""
+    #: Raise it when a change gives other results with the same options. A sweep then runs this
+    #: method again, and every method that derives from it.
+    revision: ClassVar[int] = 1
     options: StrategyOptions
 
     def __init__(self, model: Model, num_clients: int, **options: Any) -> None:
@@ -149,6 +152,11 @@ class Strategy(FlowerStrategy):
     @property
     def accepts_plain_clients(self) -> bool:
         """Whether any `NumPyClient` will do that takes and returns the model's state dict."""
+        return False
+
+    @property
+    def skips_idle(self) -> bool:
+        """Whether a client with too few samples for a step is left out, rather than weighed."""
         return False
 
     def random(self, purpose: str) -> np.random.Generator:

@@ -1,8 +1,9 @@
-"""FedGRC. **A reconstruction**: the authors' code and paper are unpublished.
+"""FedGRC. **A reconstruction**: we could obtain neither its code nor the full text of its paper.
 
-Their README names three parts, and the reference benchmark's `main.py` their flags. Every formula
-is ours. Training is FedAvg with a consensus on each class's geometry (CGRL); MMS and SASP follow
-the last round. From a round's sums n, u = Σ h/‖h‖ and q = Σ ‖h‖ of a class:
+The paper is arXiv 2610.31133. Its abstract and the authors' README name three parts, and the
+reference benchmark's `main.py` their flags. Every formula is ours. Training is FedAvg with a
+consensus on each class's geometry (CGRL); MMS and SASP follow the last round.
+From a round's sums n, u = Σ h/‖h‖ and q = Σ ‖h‖ of a class:
 
     p ← unit((1 − η_dir) p + η_dir unit(u))        R ← (1 − η_rad) R + η_rad q / n
 

@@ -12,14 +12,14 @@ from fedbench.clients.options import ClientOptions
 from fedbench.config import option
 from fedbench.messages import Bundle
 from fedbench.models.model import Model
-from fedbench.strategies.base import Exchange, StrategyOptions
+from fedbench.strategies.base import Exchange
 from fedbench.strategies.replies import Reply
-from fedbench.strategies.stepping import SteppingStrategy
+from fedbench.strategies.stepping import AveragingOptions, SteppingStrategy
 
 __all__ = ["FedProx"]
 
 
-class FedProxOptions(StrategyOptions):
+class FedProxOptions(AveragingOptions):
     """FedProx's own options."""
 
     mu: float = option(0.01, "μ: the weight of the proximal term", "-mu", ge=0, search=(0.001, 1))

@@ -61,7 +61,10 @@ def with_head(model: Arrays, weight: Array, bias: Array) -> Arrays:
 def pooled_means(counts: Array, sums: Array) -> Array:
     """Return μ_c [C, d], for a method that cannot do without any class."""
     if absent := np.flatnonzero(counts == 0).tolist():
-        raise RunError(f"no client has a training sample of class {listing(absent)}")
+        raise RunError(
+            "counting the federation's class_names from 0, "
+            f"no client has a training sample of class {listing(absent)}"
+        )
     means: Array = sums / counts[:, None]
     return means
 

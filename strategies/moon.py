@@ -1,7 +1,7 @@
 """MOON: FedAvg, with a model-contrastive term in the clients' loss."""
 
 from fedbench.clients.moon import MOONClient
-from fedbench.strategies.stepping import SteppingStrategy
+from fedbench.strategies.stepping import AveragingOptions, SteppingStrategy
 
 __all__ = ["MOON"]
 
@@ -11,3 +11,4 @@ class MOON(SteppingStrategy):
 
     client = MOONClient
     citation = "Li, He and Song, Model-Contrastive Federated Learning, CVPR 2021"
+    options: AveragingOptions

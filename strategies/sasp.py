@@ -19,9 +19,10 @@ from fedbench.strategies.replies import Reply, total
 __all__ = ["SASP"]
 
 RECONSTRUCTION = (
-    "a reconstruction: FedGRC's code and paper are unpublished, so this is not the authors' result."
-    " Its design was chosen on validation data (Fashion-MNIST), whereas the baselines' defaults and"
-    " presets are their published settings"
+    "a reconstruction from FedGRC's abstract and README: we could obtain neither the paper's full"
+    " text nor its code, so this is not the authors' result. Its design was chosen on validation"
+    " data (Fashion-MNIST), whereas the baselines' defaults and presets are their published"
+    " settings"
 )
 
 

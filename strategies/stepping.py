@@ -4,14 +4,29 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedbench.config import option
 from fedbench.messages import Arrays, Bundle
 from fedbench.models.model import Model
+from fedbench.strategies.base import StrategyOptions
 from fedbench.strategies.fedavg import FedAvg
 from fedbench.strategies.replies import Reply
 
 
+class AveragingOptions(StrategyOptions):
+    """For a method whose server takes FedAvg's mean."""
+
+    skip_idle: bool = option(
+        False, "leave a client that took no step out of the mean, where FedAvg keeps its weight"
+    )
+
+
 class SteppingStrategy(FedAvg):
     """Aggregates over S, the clients that took a step. With none, nothing changes."""
+
+    @property
+    def skips_idle(self) -> bool:
+        """Always, where the formulas divide by a client's steps. A plain mean has the option."""
+        return self.options.skip_idle if isinstance(self.options, AveragingOptions) else True
 
     def initial_state(self, model: Model) -> Bundle:
         """Also note which arrays are trained, and which are buffers."""
@@ -23,9 +38,9 @@ class SteppingStrategy(FedAvg):
         return super().initial_state(model)
 
     def after_train(self, replies: Sequence[Reply]) -> None:
-        """Leave out the idle."""
-        if working := [reply for reply in replies if reply.result.metrics["steps"]]:
-            self.aggregate(working)
+        """Leave out the idle, if the method does."""
+        if counted := [r for r in replies if r.result.metrics["steps"] or not self.skips_idle]:
+            self.aggregate(counted)
 
     def aggregate(self, replies: Sequence[Reply]) -> None:
         """Average the models."""

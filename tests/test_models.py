@@ -299,8 +299,3 @@ def test_every_method_runs_on_vectors_or_says_why_not(run, tmp_path, algorithm):
                 run(**options)
         else:
             assert_predicts_its_counts(run(**options).path)
-
-
-def test_pixels_of_unknown_range_get_a_warning(run, tmp_path, capsys):
-    run(algorithm="FedYoYo", dataset=npz_federation(tmp_path / "data", [32]), model="small-cnn")
-    assert "FedYoYo needs the range of the pixels" in capsys.readouterr().err

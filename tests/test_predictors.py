@@ -169,6 +169,18 @@ def test_a_head_that_rules_a_class_out_exports(finished, tmp_path, monkeypatch):
     assert 0 not in exported(run, tmp_path / "m.onnx")(images)
 
 
+def test_export_replaces_no_other_file_unasked(finished, tmp_path, capsys):
+    out = tmp_path / "model.onnx"
+    command = ["export", str(finished("FedROD")), "--out", str(out), "--client"]
+    assert main([*command, "2"]) == main([*command, "2"]) == 0
+    first = out.read_bytes()
+    assert main([*command, "3"]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert out.read_bytes() == first
+    assert main([*command, "3", "--overwrite"]) == 0
+    assert out.read_bytes() != first
+
+
 def test_resnet18_exports_with_its_full_kernels(run, tmp_path):
     folder = npz_federation(tmp_path / "data", [10] * 3, shape=(3, 32, 32))
     path = run(dataset=folder, batch_size=10, rounds=1).path

@@ -9,10 +9,12 @@ import sys
 import pytest
 
 import fedbench
+from fedbench.idle import idle_options
 from fedbench.job import all_fields, fields_for
 from fedbench.registry import builtin_methods
 from fedbench.reporting.options import REFERENCE_TWO_PREDICTORS, bearing
-from fedbench.runtime.experiment import _INCIDENTAL, environment
+from fedbench.runtime.environment import environment
+from fedbench.runtime.experiment import _INCIDENTAL
 from tests.report_folders import (
     EIGHT,
     LOCAL,
@@ -64,12 +66,10 @@ def test_no_option_that_a_method_reads_is_overlooked():
     known_otherwise = {"goal", "seed", "head_seed", "hpfl_query_seed", "global_rounds", "eval_gap"}
     known_otherwise |= {"threads", "fast_path", "dissimilarity"}
     for name, method in builtin_methods().items():
-        config = dict.fromkeys([*all_fields(method), *environment("")], 1) | {"algorithm": name}
-        kept = bearing(config).keys()
-        assert fields_for(method).keys() - kept == _INCIDENTAL | known_otherwise & config.keys() - {
-            *(() if name == "HPFL" else ["hpfl_query_seed"]),
-            *(() if "head_seed" in fields_for(method) else ["head_seed"]),
-        }, name
+        config = dict.fromkeys([*all_fields(method), *environment("")], 7) | {"algorithm": name}
+        kept, own = bearing(config).keys(), fields_for(method).keys()
+        expected = _INCIDENTAL | known_otherwise | idle_options(config).keys()
+        assert own - kept == own & expected, name
         assert not kept & environment("").keys()
     two = {name for name, method in builtin_methods().items() if method.client.two_predictors}
     assert {*REFERENCE_TWO_PREDICTORS} <= two

@@ -13,7 +13,8 @@ import fedbench
 from fedbench.cli.main import main
 from fedbench.heads import Head
 from fedbench.registry import builtin_methods
-from tests.support import ROOT, assert_predicts_its_counts, deployment, read_json, weights
+from tests.stored.make import OPTIONS
+from tests.support import ROOT, assert_predicts_its_counts, brief, deployment, read_json, weights
 
 ARCHIVES = sorted((ROOT / "tests" / "stored").glob("runs-*.tar.xz"))
 
@@ -86,3 +87,19 @@ def test_a_checkpoint_serves_as_a_backbone():
     head = fedbench.run(**given, algorithm="GHLDA", backbone_ckpt=next(run.glob("*_terminal.pt")))
     twin = read_json(*Path().glob("finished/images/*/GHLDA_*"), "metrics.json")
     assert head.metrics["train_loss"] == pytest.approx(twin["train_loss"], rel=1e-3)
+
+
+def test_the_command_that_began_a_run_resumes_it_under_its_defaults(capsys):
+    for name in ("FedProx", "MOON", "FedFA", "FedGRC", "FedDWA", "FedDA", "TargetOnly"):
+        (run,) = Path().glob(f"unfinished/*/*/{name}_*")
+        twin = Path("finished", *run.parts[1:])
+        given = OPTIONS | brief(name) | {"algorithm": name, "dataset": run.parts[1]}
+        fedbench.run(**given, output_root="unfinished", resume=True)
+        assert "keep the defaults that they began under" in capsys.readouterr().err
+        torch.testing.assert_close(weights(run), weights(twin), rtol=1e-3, atol=1e-4, msg=name)
+
+
+def test_a_stored_fedgrc_is_labelled_with_its_prior():
+    runs = fedbench.load_results("finished")
+    assert {*runs.query("method == 'FedGRC'")["label"]} == {"FedGRC + prior (ours)"}
+    assert not runs["notes"].str.contains("unpublished").any()

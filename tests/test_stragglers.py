@@ -156,7 +156,8 @@ def test_a_job_file(run, options, tmp_path, capsys):
     )
     assert result.path == tmp_path / "out/digits/seed1/FedProx_my_flowers"
     assert "round_timeout, runtime have no effect" in capsys.readouterr().err
-    ours = run(algorithm="FedProx", mu=0.6, lr=0.02, rounds=3, clients_per_round=4, eval_gap=2)
+    same = {"mu": 0.6, "lr": 0.02, "rounds": 3, "clients_per_round": 4, "eval_gap": 2}
+    ours = run(algorithm="FedProx", drop_last=False, **same)
     assert_same_run(result.path, ours.path)
     scaffold = {"name": "scaffold", "params": {"batch_size": 16, "sample_num": 9}}
     job = Job.of(parse_flags([str(job_file(tmp_path, optimizer=scaffold))]))

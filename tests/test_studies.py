@@ -152,7 +152,7 @@ def assert_adapts_alike(runs, output_root, **flags):
     assert digest_of(runs[0]) == PreparedFederation.open(path).manifest.digest
     for run in runs:
         own = options.model_copy(update={"k": run.options.get("k", options.k)})
-        job = Job.of([*adapt.translate(own, run.algorithm, study).items()])
+        job = Job.of([*adapt.translate(own, run.algorithm, study).items(), ("preset", "feddaf")])
         assert differences(run, job) <= PLACES, run.name
 
 
@@ -184,8 +184,8 @@ def test_the_manuals_example(tmp_path):
     runs = written(tmp_path, blocks(MANUAL, "toml")[0])
     assert len(runs) == 3 * (4 + 2 * 5)
     on_digits = [name.rpartition("/")[2] for name in runs if name.startswith("digits/seed2/")]
-    assert on_digits == ["FedAvg_s", "FedProx_s_mu1", "FedAvg_CCVR_s", "FedGRC_s_no-prior"]
-    assert runs["digits/seed2/FedGRC_s_no-prior"].job.client.sasp_prior is False
+    assert on_digits == ["FedAvg_s", "FedProx_s_mu1", "FedAvg_CCVR_s", "FedGRC_s_with-prior"]
+    assert runs["digits/seed2/FedGRC_s_with-prior"].job.client.sasp_prior is True
     assert {run.job.strategy.rounds for run in runs.values() if not run.backbone} == {10}
 
 

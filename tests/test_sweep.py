@@ -189,9 +189,8 @@ def test_a_deleted_checkpoint_loses_no_head_and_can_be_made_again(bench):
     backbone, head = (bench.root / "tiny/seed1" / name for name in ("FedAvg_s", "FedAvg_FedNCM_s"))
     first = content(head)
     next(backbone.glob("*_terminal.pt")).unlink()
-    assert bench.sweep(status=1) == []
-    assert "_terminal.pt: No such file" in bench.err
-    shutil.rmtree(backbone)
+    assert bench.states("--methods", "FedAvg") == {"FedAvg_s": "finished"}
+    assert [*bench.states().values()] == ["damaged", "unchecked"]
     assert bench.sweep() == ["FedAvg_s"]
     assert content(head) == first
 

@@ -218,3 +218,22 @@ def test_an_undefined_metric_or_a_missing_extra_is_named(tune, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     tune("FedAvg", status=2)
     assert "pip install optuna" in tune.err
+
+
+def test_it_adds_to_its_preset_and_keeps_what_was_typed(tune):
+    tune("FedAvg", "--trials", 1)
+    typed = (
+        tune.preset.replace("0.005", "0.007 # by hand")
+        + "ls = 3\n\n[all]\n# mine\nmomentum = 0.1\n"
+    )
+    tune.file.write_text(f"# My notes\n{typed}")
+    tune("FedLC", "--trials", 1)
+    assert chosen(tune, "FedAvg") == {"local_learning_rate": 0.007, "ls": 3}
+    assert "tau" in chosen(tune, "FedLC")
+    assert all(line in tune.preset for line in ("# My notes", *typed.splitlines()))
+    tune("FedAvg", "--trials", 1)
+    assert chosen(tune, "FedAvg") == {"local_learning_rate": 0.005, "ls": 3}
+    assert "was 0.007 # by hand" in tune.preset
+    before = tune.preset
+    assert not tune("FedROD", "--trials", 1, "--preset", "published", status=2)
+    assert tune.preset == before

@@ -14,7 +14,8 @@ from fedbench.bench.stepped import Stepped
 from fedbench.bench.workload import CIFAR_SAMPLES, noise_federation, published_steps
 from fedbench.runtime.capacity import Share
 from fedbench.runtime.console import Console
-from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.environment import environment
+from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.resources import usable_cores
 from fedbench.runtime.worker import Worker

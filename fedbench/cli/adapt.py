@@ -108,7 +108,8 @@ def main(argv: list[str]) -> None:
     for (path, target, study), method in product(federations, methods):
         run = translate(options, method, study)
         goal = dialect.fingerprint(run | {key: ours.get(key) for key in ("select", "pretrained")})
-        runs[target, method] = [*(run | {"goal": goal} | ours).items(), ("dataset", path)]
+        run |= {"goal": goal, "preset": "feddaf"} | ours
+        runs[target, method] = [*run.items(), ("dataset", path)]
     for pairs in list(runs.values())[1:]:  # Not hours later, when its turn comes.
         experiment = Experiment.load(pairs, Console(quiet=checked.quiet))
         experiment.check_folder()

@@ -4,13 +4,15 @@ from fedbench.arguments import Parser
 from fedbench.cli.predict import ChoiceOptions, open_run
 from fedbench.config import AbsolutePath, option
 from fedbench.errors import InputError
-from fedbench.serving.onnx import export_onnx
+from fedbench.files import write_bytes
+from fedbench.serving.onnx import as_onnx
 
 
 class ExportOptions(ChoiceOptions):
     """Where it goes."""
 
     out: AbsolutePath = option(..., "the .onnx file to write")
+    overwrite: bool = option(False, "replace that file if it holds something else")
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +25,12 @@ def main(argv: list[str]) -> None:
     if options.out.suffix.lower() != ".onnx":  # So that a slip cannot overwrite a run's files.
         raise InputError(f"--out {options.out} must end in .onnx")
     try:
-        export_onnx(open_run(parsed, options), options.client, options.view, options.out)
+        content = as_onnx(open_run(parsed, options), options.client, options.view)
+        if options.out.exists() and not options.overwrite and options.out.read_bytes() != content:
+            raise InputError(
+                f"--out {options.out} holds something else. Choose another, or add --overwrite."
+            )
+        write_bytes(options.out, content)
     except OSError as error:
         raise InputError(f"cannot write --out: {error}") from None
     print(f"Wrote {options.out}, checked with onnxruntime.")

@@ -99,4 +99,9 @@ def translate(options: NiidOptions) -> dict[str, Any]:
         run |= {"rounds": 1, "clients_per_round": options.n_parties}
         run["same_initial"] = options.alg == "all_in"
     goal = as_goal(options.log_file_name or dialect.fingerprint(run))
+    # These came later than the goal's digest, which must go on naming the same folder.
+    if options.alg == "moon" and options.rho is None:
+        run["momentum"] = 0.9
+    if options.alg in ("fedprox", "moon"):
+        run["skip_idle"] = True
     return run | {"goal": goal, "device": device, "device_id": index or None}

@@ -5,19 +5,20 @@ import sys
 from collections import Counter
 from contextlib import closing
 
-from filelock import FileLock
 from pydantic import field_validator
 
 from fedbench.cli import report
 from fedbench.config import Options, RunOptions, option
 from fedbench.errors import InputError, RunError, listing
 from fedbench.files import write_json
+from fedbench.locks import locked
 from fedbench.runtime.console import Console
 from fedbench.study.file import shipped
 from fedbench.study.flags import read_command
 from fedbench.study.folders import state
-from fedbench.study.plan import Run, plan, shard
+from fedbench.study.plan import Run, backbones_of, plan, shard
 from fedbench.study.runner import Outcome, Runner, preflight
+from fedbench.study.turns import taking_turns
 
 #: Of study.json.
 FORMAT_VERSION = 1
@@ -53,15 +54,17 @@ def main(argv: list[str]) -> None:
     if options.dry_run:
         return _show(title, runs)
     console.say(title)
-    preflight(runs, machine, console)
-    listed = {"format_version": FORMAT_VERSION, "name": study.name}
-    write_json(machine.output_root / "study.json", listed | {"runs": [r.name for r in planned]})
-    outcomes = _run(runs, machine, console)
-    failures = [outcome for outcome in outcomes if outcome.cause]
-    if len(failures) < len(outcomes):
-        pooled = ["--pool_partitions"] * any(run.data.follows_seed for run in planned)
-        with FileLock(machine.output_root / ".report.lock"):  # Shards take turns.
-            report.main([str(machine.output_root), *pooled])
+    root = machine.output_root
+    with taking_turns(root, [run.name for run in runs], console.say):
+        preflight(runs, machine, console)
+        listed = {"format_version": FORMAT_VERSION, "name": study.name}
+        write_json(root / "study.json", listed | {"runs": [run.name for run in planned]})
+        outcomes = _run(runs, machine, console)
+        failures = [outcome for outcome in outcomes if outcome.cause]
+        if len(failures) < len(outcomes):
+            pooled = ["--pool_partitions"] * any(run.data.follows_seed for run in planned)
+            with locked(root / ".report.lock"):  # Shards take turns.
+                report.main([str(root), *pooled])
     if failures:
         lines = (f"  {run.name}: {cause.splitlines()[0]}" for run, _, cause in failures)
         raise RunError("\n".join([f"{len(failures)} of {len(runs)} runs did not finish:", *lines]))
@@ -69,7 +72,8 @@ def main(argv: list[str]) -> None:
 
 
 def _show(title: str, runs: list[Run]) -> None:
-    states = [state(run) for run in runs]
+    backbones = backbones_of(runs)
+    states = [state(run, backbones) for run in runs]
     print(title)
     for run, found in zip(runs, states, strict=True):
         after = f"  (on {run.backbone.folder.path.name})" if run.backbone else ""
@@ -82,8 +86,7 @@ def _show(title: str, runs: list[Run]) -> None:
 def _run(runs: list[Run], machine: RunOptions, console: Console) -> list[Outcome]:
     outcomes = []
     with closing(Runner(machine, console)) as runner:
-        for run in runs:
-            runner.add(run)
+        runner.add(runs)
         for outcome in runner.outcomes():
             outcomes.append(outcome)
             line = f"[{len(outcomes)}/{len(runs)}] {outcome.kind} {outcome.run.name}"

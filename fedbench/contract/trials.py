@@ -14,6 +14,7 @@ from fedbench.data.federation import Description
 from fedbench.data.prepare import prepare
 from fedbench.data.prepared import Stream, write_federation
 from fedbench.data.recipe import Recipe
+from fedbench.data.samples import Normalisation
 from fedbench.data.sources.known import Request
 from fedbench.data.sources.pool import SourceOptions
 from fedbench.errors import InputError
@@ -23,6 +24,8 @@ from fedbench.strategies.base import Strategy
 from fedbench.strategies.head import is_head
 
 Labels = Sequence[int]
+#: Makes the generated values, from about −3 to 6, pixels from 0 to 1.
+_WIDE = Normalisation((0.35,) * 3, (0.1,) * 3)
 
 
 class Trials:
@@ -83,7 +86,7 @@ class Trials:
         description = Description(
             partition="generated",
             class_names=[*map(str, range(classes))],
-            normalisation=None,
+            normalisation=_WIDE,
             target=0 if self.method.needs_target else None,
         )
         clients = [(draw(a), draw(b)) for a, b in zip(train, test, strict=True)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedbench.data.federation import Digest, Federation, Split
+from fedbench.data.federation import Digest, Federation, Split, StoredFederation
 from fedbench.data.samples import Samples
 from fedbench.errors import InputError
 from fedbench.randomness import derive_seed
@@ -39,6 +39,11 @@ class HoldoutFederation(Federation):
             "global_counts": held.sum(0).tolist(),
         }
         return cls(whole.path, whole.manifest.model_copy(update=changes), whole)
+
+    @property
+    def stored(self) -> StoredFederation | None:
+        """The folder of the whole federation."""
+        return self.whole.stored
 
     def shard(self, client_id: int, split: Split) -> Samples:
         """Return what a client keeps for training, or what it holds out."""

@@ -19,7 +19,8 @@ from fedbench.deploy.nodes import BRIEFING
 from fedbench.errors import InputError, RunError
 from fedbench.job import Job
 from fedbench.messages import EVALUATE, Array, Bundle, Key, Scalar
-from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.environment import environment
+from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.notices import Notice
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.resources import resolve_device
@@ -29,6 +30,8 @@ from fedbench.storage.deployment import DeploymentWriter, shared_parts
 from fedbench.storage.pretrained import Pretrained
 
 INTRODUCTION, FAREWELL = "introduction", "farewell"
+#: In each reply: the digests of the shard and the global test set that it was computed on.
+DATA = "fedbench.data"
 
 
 class Introduction(BaseModel):
@@ -51,7 +54,8 @@ class _Node(NumPyClient):
         self._data = self._folder.federation(Path(config["data"]) if config.get("data") else None)
         self.job = Job.of([*briefing["options"].items()])
         weights = _pretrained(config.get("pretrained"), briefing["pretrained"])
-        self._experiment = Experiment(self.job, "", self._data, weights)
+        own_code = {"code": briefing["code"], "left_out": tuple(briefing["left_out"])}
+        self._experiment = Experiment(self.job, "", self._data, weights, **own_code)
         self.device = resolve_device(self.job.run.device)
         if Path(name := briefing.get("run", "unnamed")).name != name:
             raise RunError(f"{name!r} is not the name of a run")
@@ -84,14 +88,19 @@ class _Node(NumPyClient):
             predictor, download = Bundle.unpack(arrays, scalars), Bundle.unpack(parameters, config)
             self._keep(predictor, download)
             arrays, scalars = shared_parts(predictor, download).pack()
-        return arrays, num_samples, scalars
+        return arrays, num_samples, scalars | {DATA: self._digests()}
 
     def evaluate(
         self, parameters: list[Array], config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
         loss, num_samples, scalars = self._client.evaluate(parameters, config)
         _keep_warnings_here(scalars)
-        return loss, num_samples, scalars
+        return loss, num_samples, scalars | {DATA: self._digests()}
+
+    def _digests(self) -> str:
+        """Read the files after the work, so that a change during it is seen too."""
+        source, dealt = self._data.source, self._data.dealt
+        return describe_shard(source).digest + global_digest(dealt)
 
     def _keep(self, predictor: Bundle, download: Bundle) -> None:
         k, path = self._folder.card.client_id, self._run / f"{self._run.name}_deployment.pt"
@@ -131,7 +140,8 @@ class _App(ClientApp):
             with repeatable(node.job.run.threads, node.device):
                 return ClientApp(client_fn=lambda context: node.to_client())(message, context)
         except Exception as error:
-            print(f"error: {(reason := cause_of(error))}", flush=True)
+            print(f"error: {(cause := cause_of(error))}", flush=True)
+            reason = cause.partition("\nwarning: ")[0]  # Warnings may quote the node's data.
             return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 

@@ -28,15 +28,13 @@ def serve(server: ServerFolder, pairs: Pairs) -> RunResult:
     with closing(Console(quiet=Job.of(pairs).run.quiet)) as console:
         experiment = load_experiment(server, pairs, console, remembered(server))
         folder, options = experiment.folder, experiment.job.run
-        known = experiment.identity()
-        if not folder.finished:  # Only the nodes can tell.
-            del known["data_digest"]
-        experiment.check_folder(known)
+        # Until it is finished, only the nodes can tell what their data is.
+        experiment.check_folder(unknown=() if folder.finished else ["data_digest"])
         if folder.finished:
             console.say("This run is already finished.")
             return report(experiment, console)
         require_tracker(options.track)
-        experiment.review(experiment.model(with_backbone=True))
+        experiment.review(experiment.model(with_backbone=True), knows_sizes=all(card.shards))
         with _superlink(server) as link:
             _register(server, link, keys)
             write_json(link.home / gate.REGISTERED, [*map(fingerprint, keys)])

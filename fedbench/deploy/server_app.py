@@ -14,7 +14,7 @@ from flwr.serverapp import Grid, ServerApp
 from pydantic import ValidationError
 
 from fedbench.deploy.folders import ServerFolder, Shard
-from fedbench.deploy.node_app import FAREWELL, INTRODUCTION, Introduction
+from fedbench.deploy.node_app import DATA, FAREWELL, INTRODUCTION, Introduction
 from fedbench.deploy.nodes import Nodes
 from fedbench.errors import InputError, RunError, listing
 from fedbench.files import write_bytes
@@ -22,7 +22,8 @@ from fedbench.job import Job, Pairs
 from fedbench.messages import EVALUATE, Key
 from fedbench.runtime.console import Console
 from fedbench.runtime.dispatch import dispatch
-from fedbench.runtime.experiment import Experiment, environment
+from fedbench.runtime.environment import environment, note_environment
+from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_app import MOST_MESSAGES, run_in_app
 from fedbench.runtime.launch import ready
 from fedbench.runtime.server import RunServer
@@ -42,7 +43,7 @@ def _main(grid: Grid, context: Context) -> None:
         nodes.briefing = _briefing(planned)
         met = _meet(server, nodes, planned.job, console)
         experiment = load_experiment(server, pairs, console, [node.shard for node in met])
-        nodes.admit = lambda k: _require_the_same(met[k], _introduction(server, nodes, k))
+        nodes.admit = lambda k: _readmit(experiment, met[k], _introduction(server, nodes, k))
         name = f"{experiment.folder.path.name}_seed{experiment.job.strategy.seed}"
         if (model := ready(experiment, console)) is not None:
             run = RunServer(experiment, model, _NodeTransport(nodes, met, name), console)
@@ -87,7 +88,12 @@ def _briefing(experiment: Experiment) -> dict[str, Any]:
     """Return what a node needs to build its client. The preset is already in the options."""
     weights = experiment.pretrained
     options = experiment.job.values() | {"preset": None}
-    return {"options": options, "pretrained": weights and [weights.path.name, weights.sha256]}
+    return {
+        "options": options,
+        "pretrained": weights and [weights.path.name, weights.sha256],
+        "code": experiment.code,
+        "left_out": experiment.left_out,
+    }
 
 
 def _introduction(server: ServerFolder, nodes: Nodes, k: int) -> Introduction:
@@ -97,11 +103,14 @@ def _introduction(server: ServerFolder, nodes: Nodes, k: int) -> Introduction:
     return node
 
 
-def _require_the_same(before: Introduction, now: Introduction) -> None:
+def _readmit(experiment: Experiment, before: Introduction, now: Introduction) -> None:
+    """Hold a node that comes back to what it was, and record any new libraries of its."""
     if now.shard.digest != before.shard.digest:
         raise RunError("its node has come with other data than the run began with: check --data")
     if before.environment and now.properties["device"] != before.properties["device"]:
         raise RunError(f"its node computed on {before.properties['device']} when the run began")
+    nodes = [*[None] * now.client_id, now.environment]
+    note_environment(experiment.folder, {"node_environments": nodes})
 
 
 def _meet(server: ServerFolder, nodes: Nodes, job: Job, console: Console) -> list[Introduction]:
@@ -225,6 +234,7 @@ class _NodeProxy(ClientProxy):
 
     def fit(self, ins: common.FitIns, timeout: float | None, group_id: int | None) -> common.FitRes:
         result = self._line.fit(ins, timeout, group_id)
+        self._require_its_data(result.metrics)
         exports = ins.config[Key.PHASE] == EVALUATE  # A head may rule a class out with −∞.
         floats = {k: v for k, v in result.metrics.items() if isinstance(v, float)}
         numbers = (name for name, value in floats.items() if not math.isfinite(value))
@@ -237,7 +247,14 @@ class _NodeProxy(ClientProxy):
     def evaluate(
         self, ins: common.EvaluateIns, timeout: float | None, group_id: int | None
     ) -> common.EvaluateRes:
-        return self._line.evaluate(ins, timeout, group_id)
+        result = self._line.evaluate(ins, timeout, group_id)
+        self._require_its_data(result.metrics)
+        return result
+
+    def _require_its_data(self, scalars: dict[str, Any]) -> None:
+        digests = self._met.shard.digest + self._met.global_digest
+        if scalars.pop(DATA, digests) != digests:
+            raise RunError("its node's data changed during the run: put the earlier data back")
 
     def get_parameters(
         self, ins: common.GetParametersIns, timeout: float | None, group_id: int | None

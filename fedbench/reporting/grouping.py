@@ -46,6 +46,10 @@ class Row:
         """Return a metric by seed, where it is defined."""
         return {run.seed: v for run in self.runs if not math.isnan(v := run.value(key))}
 
+    def reads(self, name: str) -> bool:
+        """Whether an option can have an effect on it."""
+        return name in self.options or name not in self.first.idle
+
     def trained_with(self, name: str) -> Any:
         """Return an option of training; for a head, its backbone's."""
         return self.options.get(f"backbone.{name}" if self.first.backbone_source else name)
@@ -145,19 +149,32 @@ def differing(tables: Sequence[Mapping[str, Any]]) -> list[str]:
     return [name for name in names if len({_key(table.get(name)) for table in tables}) > 1]
 
 
+def differing_in_effect(rows: Sequence[Row]) -> list[str]:
+    """Return the options whose values differ between the rows on which they have an effect."""
+    return [
+        name
+        for name in differing([row.options for row in rows])
+        if len({_key(row.options.get(name)) for row in rows if row.reads(name)}) > 1
+    ]
+
+
 def labels(rows: Sequence[Row]) -> dict[Row, str]:
     """Name each row by its method, and by the options that differ between rows of that method."""
     found = {}
     for namesakes in split(rows, lambda row: row.first.name):
-        names = differing([row.options for row in namesakes])
+        names = differing_in_effect(namesakes)
         # Where a backbone's run is gone, its options are unknown, not different.
-        known = [row.options for row in namesakes if "backbone.goal" not in row.options]
+        known = [row for row in namesakes if "backbone.goal" not in row.options]
         if len(known) < len(namesakes):
-            kept = {"backbone.goal", *differing(known)}
+            kept = {"backbone.goal", *differing_in_effect(known)}
             names = [name for name in names if name in kept or not name.startswith("backbone.")]
-        for row in namesakes:
-            words = (assignment(name, row.options[name]) for name in names if name in row.options)
-            found[row] = " ".join([row.first.name, *words])
+        for shown in (names, differing([row.options for row in namesakes])):
+            for row in namesakes:
+                own = (assignment(name, row.options[name]) for name in shown if name in row.options)
+                found[row] = " ".join([row.first.name, *own])
+            # Runs of two releases can disagree on what is idle. Then all differences are shown.
+            if len({found[row] for row in namesakes}) == len({_key(r.options) for r in namesakes}):
+                break
     return found
 
 
@@ -218,7 +235,8 @@ def _partitions_by_seed(runs: list[Run]) -> dict[Run, str]:
 
     def recipe(run: Run) -> str:
         said = [_without_seed(text) for text in (run.setting, str(run.config["data_partition"]))]
-        return _key([*said, run.config.get("data_warning"), run.conditions["holdout"]])
+        source = (run.config.get(key) for key in ("data_origin", "data_warning"))
+        return _key([*said, *source, run.conditions["holdout"]])
 
     def follows_seed(run: Run) -> bool:
         return str(run.config.get("data_partition")).endswith(f" seed {run.seed}")

@@ -3,10 +3,17 @@
 from collections.abc import Container, Iterable
 
 from fedbench.errors import listing
-from fedbench.reporting.grouping import Row, Table, differing, split
+from fedbench.reporting.grouping import Row, Table, differing_in_effect, split
 from fedbench.reporting.options import is_common, printable, show
+from fedbench.reporting.runs import Run
 
 MISSING, CAVEAT, TWO_PREDICTORS, ABSENT_NODES, WARNING = MARKS = "*†‡§¶"
+#: The first release stored a caveat that was mistaken: FedGRC's paper is public.
+_CORRECTION = (
+    ": FedGRC's code and paper are unpublished",
+    " from FedGRC's abstract and README: we could obtain neither the paper's full text nor its"
+    " code",
+)
 
 
 def remarks(row: Row) -> list[tuple[str, str]]:
@@ -14,13 +21,25 @@ def remarks(row: Row) -> list[tuple[str, str]]:
     found = []
     if row.missing:
         found.append((MISSING, f"no result for {_seeds(row.missing)}"))
-    found += [(CAVEAT, text) for text in _said(row, "caveat")]
+    caveats = (text.replace(*_CORRECTION) for text in _said(row, "caveat"))
+    found += [(CAVEAT, text) for text in dict.fromkeys(caveats)]
     if row.first.two_predictors:
         views = "a personal one on the local test sets, and the shared one on the global test set"
         found.append((TWO_PREDICTORS, f"scored with two predictors, {views}"))
     if partial := [run.seed for run in row.runs if run.value("missed_replies") > 0]:
         found.append((ABSENT_NODES, f"some nodes were absent in {_seeds(partial)}"))
+    if resumed := [run.seed for run in row.runs if run.config.get("later_environments")]:
+        found.append((WARNING, f"{_seeds(resumed)} went on under other libraries or hardware"))
+    if idle := max((count for run in row.runs if (count := _idle_clients(run))), default=0):
+        found.append(
+            (WARNING, f"{counted(idle, 'client')} had too few samples for a training step")
+        )
     return found + [(WARNING, text) for text in _said(row, "backbone_warning")]
+
+
+def _idle_clients(run: Run) -> int:
+    count = (run.backbone or run).config.get("idle_client_count")
+    return count if isinstance(count, int) else 0
 
 
 def marks(row: Row) -> str:
@@ -123,15 +142,15 @@ def trained_with(table: Table, name: str) -> list[str]:
 def unequal_options(table: Table) -> list[str]:
     """Return the options of training that differ between methods, and so are in no label."""
     rows = [row for row in table.rows if not row.first.backbone_source]
-    common = [{name: v for name, v in row.first.options.items() if is_common(name)} for row in rows]
-    shared = [name for name in differing(common) if sum(name in own for own in common) > 1]
-    by_method = split(range(len(rows)), lambda index: rows[index].first.name)
-    return [
-        name
-        for name in shared
-        if name != "algorithm_class"
-        and len({frozenset(show(common[i].get(name)) for i in own) for own in by_method}) > 1
-    ]
+    by_method = split(rows, lambda row: row.first.name)
+
+    def is_unequal(name: str) -> bool:
+        readers = ([row for row in own if row.reads(name)] for own in by_method)
+        values = {frozenset(show(row.options.get(name)) for row in own) for own in readers if own}
+        return len(values) > 1 and sum(name in row.options for row in rows) > 1
+
+    names = {*differing_in_effect(rows)} - {"algorithm_class", "code_sha256", "method_revision"}
+    return sorted(name for name in names if is_common(name) and is_unequal(name))
 
 
 def counted(number: object, noun: str) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from fedbench.idle import builtin_name, idle_options
+from fedbench.storage.run_folder import UNRECORDED
+
 #: What changes no result, or only its rounding, or is known by a digest or by another entry.
 _INCIDENTAL = {
     *("runtime", "workers", "resume", "quiet", "ckpt_every", "track", "ray_address", "goal"),
@@ -17,7 +20,9 @@ _INCIDENTAL = {
     *("replay", "lanes", "replay_used", "lanes_used", "replay_note"),
     *("seed", "head_seed", "hpfl_query_seed"),
     *("format_version", "fedbench_version", "python_version", "torch_version"),
-    *("torchvision_version", "numpy_version", "flwr_version"),
+    *("torchvision_version", "numpy_version", "flwr_version", "scipy_version", "sklearn_version"),
+    *("node_environments", "later_environments", "left_out_rewrites", "plugin_ignores"),
+    *("has_batch_norm", "idle_client_count", "data_origin"),
 }
 #: The terms on which methods compete, with their usual values. Each combination is a table.
 CONDITIONS: dict[str, Any] = {
@@ -53,14 +58,14 @@ _OWN_FLAGS = {
     "FedLC": "tau|lc_.*",
     "FedLog": "flog_.*",
     "FedNCM": "train_backbone",
-    "FedProx": "mu|adaptive_mu",
+    "FedProx": "mu|adaptive_mu|skip_idle",
     "FedRep": "plocal_epochs",
     "FedTHE": "the_.*",
     "FedVLS": "lamda",
     "FedYoYo": "yoyo_.*|asd_aug",
     "GHLDA": "train_backbone|ghlda_.*",
     "HPFL": "train_backbone|hpfl_.*",
-    "MOON": "mu|temperature|loss|model_buffer_size",
+    "MOON": "mu|temperature|loss|model_buffer_size|skip_idle",
     "SASP": "train_backbone|(mms|sasp|grc)_.*",
     "SCAFFOLD": "server_learning_rate",
     "pFedFDA": "single_beta|local_beta",
@@ -69,24 +74,23 @@ _OWN_FLAGS = {
 #: The reference's config.json does not say which methods these are.
 REFERENCE_TWO_PREDICTORS = ("FedROD", "FedTHE")
 _SHORT = {"local_learning_rate": "lr", "pretrained_sha256": "pretrained"}
+_SHORT |= {"code_sha256": "code", "method_revision": "revision"}
+#: At these values an entry is left out, so that runs which are older than it share their row.
+_AS_BEFORE = UNRECORDED | {"method_revision": 1}
 
 
 def bearing(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options on which a run's result depends, short of its seed and its data."""
-    ours = str(config.get("algorithm_class", "fedbench.strategies")).startswith(
-        "fedbench.strategies"
-    )
-    method = str(config["algorithm"]) if ours else ""
+    method = builtin_name(config)
     # Evaluating changes no result, unless the best evaluation is the one reported.
-    idle = () if config.get("select") == "validation" else ("eval_gap",)
-    options = {
+    idle = {*idle_options(config), *(() if config.get("select") == "validation" else ["eval_gap"])}
+    last = config.get("global_rounds")
+    entries = {"rounds": last + 1 if isinstance(last, int) else None, **config}
+    return {
         name: value
-        for name, value in config.items()
-        if value is not None and name not in idle and _bears(method, name)
+        for name, value in entries.items()
+        if value not in (None, _AS_BEFORE.get(name)) and name not in idle and _bears(method, name)
     }
-    if "rounds" not in options and isinstance(last := config.get("global_rounds"), int):
-        options["rounds"] = last + 1
-    return options
 
 
 @cache

@@ -14,6 +14,7 @@ from typing import Any
 
 from fedbench.errors import InputError, check_version
 from fedbench.files import read_table
+from fedbench.idle import builtin_name, idle_options
 from fedbench.metrics import METRICS, TARGET_METRICS
 from fedbench.references import short_name
 from fedbench.reporting.options import CONDITIONS, REFERENCE_TWO_PREDICTORS, bearing, printable
@@ -27,6 +28,8 @@ _LARGEST_FILE = 2**24  # bytes
 _NUMBERS = ("rare_class_k", "client_drop_rate", "holdout")
 #: A head competes on the terms under which its backbone was trained.
 _INHERITED = ("client_drop_rate", "pretrained_sha256")
+#: The options of built-in methods that act only once the backbone is trained.
+_AFTER_TRAINING = re.compile(r"(sasp|mms)_.*|same_predictor")
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,12 @@ class Run:
 
     @property
     def name(self) -> str:
-        """The method, after that of its backbone."""
-        return f"{self.backbone_source} + {self.method}" if self.backbone_source else self.method
+        """The method, after that of its backbone, and before any addition of ours to it."""
+        name = f"{self.backbone_source} + {self.method}" if self.backbone_source else self.method
+        with_prior = builtin_name(self.config) in ("FedGRC", "SASP") and self.config.get(
+            "sasp_prior"
+        )
+        return f"{name} + prior (ours)" if with_prior else name
 
     @property
     def is_reference(self) -> bool:
@@ -104,10 +111,19 @@ class Run:
         """The options that decide its row. Those of a head include its backbone's."""
         own = {name: v for name, v in bearing(self.config).items() if name not in CONDITIONS}
         if self.backbone:
-            return own | {f"backbone.{name}": v for name, v in self.backbone.options.items()}
+            theirs = {f"backbone.{name}": v for name, v in self.backbone.options.items()}
+            return own | {name: v for name, v in theirs.items() if name not in self.idle}
         if self.backbone_source:
             return own | {"backbone.goal": self.config.get("backbone_goal")}
         return own
+
+    @cached_property
+    def idle(self) -> set[str]:
+        """The options without effect on it, whose absence from `options` is no difference."""
+        theirs = set[str]()
+        if self.backbone:
+            theirs = self.backbone.idle | {*filter(_AFTER_TRAINING.fullmatch, self.backbone.config)}
+        return {*idle_options(self.config), *(f"backbone.{name}" for name in theirs)}
 
     def value(self, key: str) -> float:
         """Return an entry of metrics.json, or `seconds`. NaN stands for undefined."""

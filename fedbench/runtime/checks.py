@@ -1,18 +1,28 @@
 """Hold a job against its data and its model: what must be refused, and what needs a warning."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 import torch
 
+from fedbench.clients.options import ClientOptions
 from fedbench.config import RunOptions
 from fedbench.data.federation import Federation, Manifest
-from fedbench.data.settings import settings
+from fedbench.data.settings import Setting
 from fedbench.errors import InputError, listing
 from fedbench.job import Job
 from fedbench.messages import TRAIN
 from fedbench.models.fast import native
-from fedbench.models.model import Model, batch_norms, smallest_batch, trace
+from fedbench.models.model import Model, smallest_batch
 from fedbench.runtime.resources import resolve_device
+from fedbench.storage.backbone import Backbone
 from fedbench.strategies.base import Strategy
 from fedbench.training.batches import cut
+
+#: Where one of these is idle, the run is already as it asks, so there is nothing to tell.
+_FULFILLED = ("optimizer_state", "min_batch_size", "skip_idle")
+#: A head may replace what is given for these: its rounds by 1, and HPFL its epochs by its own.
+_OVERWRITTEN = ("rounds", "local_epochs")
 
 
 def check_data(job: Job, federation: Federation) -> None:
@@ -28,11 +38,13 @@ def check_data(job: Job, federation: Federation) -> None:
     shape = manifest.input_shape
     if (user := job.client.image_option()) and (len(shape) != 3 or shape[0] not in (1, 3)):
         raise InputError(f"{user} needs grey or RGB images, but samples are {list(shape)}")
-    absent = [str(c) for c, n in enumerate(zip(*manifest.train_counts, strict=True)) if not any(n)]
+    by_class = zip(manifest.class_names, *manifest.train_counts, strict=True)
+    absent = [name for name, *counts in by_class if not any(counts)]
     if absent and job.method.needs_every_class:
         raise InputError(
             f"{job.method.__name__} needs a training sample of every class, "
-            f"and no client has one of class {listing(absent)}"
+            f"and no client has one of class {listing(absent)}. Prepare the data with training "
+            "samples of it or without its test samples, or choose another method."
         )
     if job.method.needs_target and manifest.target is None:
         raise InputError(
@@ -77,64 +89,97 @@ def check_replay(options: RunOptions) -> None:
         raise InputError("--replay tape cannot record the CPU's C kernels: add --fast_path false")
 
 
-def idle_clients(job: Job, manifest: Manifest, model: Model) -> list[str]:
-    """Return a warning if any client is too small for a step. A method may refuse such a target."""
+def idle_clients(job: Job, manifest: Manifest, model: Model) -> list[int]:
+    """Return the clients with too few samples for a training step."""
     sizes = [sum(counts) for counts in manifest.train_counts]
-    least = [job.client.fewest_samples(model)] * len(sizes)
+    if job.method.client.pools_data:
+        sizes = [sum(sizes)] * len(sizes)
+    fewest = job.client.fewest_samples(model)
+    of_target = fewest if manifest.target is None else job.client.of_target().fewest_samples(model)
+    return [k for k, n in enumerate(sizes) if n < (of_target if k == manifest.target else fewest)]
+
+
+def review_training(job: Job, manifest: Manifest, method: Strategy, model: Model) -> list[str]:
+    """Refuse a run in which nobody takes a step. Return a warning if some clients take none."""
+    sizes = [sum(counts) for counts in manifest.train_counts]
     if (target := manifest.target) is not None:
         own = job.client.of_target()
         if own.batch_size < smallest_batch(model):
             raise InputError("--target_batch_size 1: BatchNorm cannot train on one sample")
         batches = cut(torch.arange(sizes[target]), own.batch_size, own.shortest_batch(model))
         own.check_target(len(batches))
-        least[target] = own.fewest_samples(model)
-    if not (idle := [k for k, size in enumerate(sizes) if size < least[k]]):
+    if not (idle := idle_clients(job, manifest, model)):
         return []
-    counted = job.method.client.weighs_when_idle
-    fate = "leave the model unchanged, at their full weight" if counted else "are left out"
+    if job.method.needs_target and target in idle:
+        raise _nobody_trains(own, "--target_batch_size", "the target", sizes[target], model)
+    method.target, everyone_idle = target, {*idle}.issuperset
+    rounds = [exchange for exchange in method.exchanges if exchange.phase in (TRAIN, "adapt")]
+    if rounds and all(everyone_idle(method.participants(exchange)) for exchange in rounds):
+        who = "the largest client" if len(idle) == len(sizes) else "the largest sampled client"
+        largest = max(sizes[k] for k in idle)
+        if job.method.client.pools_data:
+            who, largest = "the pooled data", sum(sizes)
+        raise _nobody_trains(job.client, "--batch_size", who, largest, model)
+    fate = (
+        "are left out" if method.skips_idle else "leave the model unchanged, at their full weight"
+    )
+    least = (own if idle[0] == target else job.client).fewest_samples(model)
     return [
-        f"clients with fewer than {least[idle[0]]} training samples take no step and {fate}. "
+        f"clients with fewer than {least} training samples take no step and {fate}. "
         f"That is {len(idle)} of {len(sizes)}: {listing(idle, 50)}"
     ]
 
 
-def tiny_batches(job: Job, manifest: Manifest, model: Model) -> list[str]:
-    """Return a warning if a last batch leaves a BatchNorm two or three values to normalise."""
-    last = [
-        (job.client.of_target() if k == manifest.target else job.client).last_batch(sum(counts))
-        for k, counts in enumerate(manifest.train_counts)
-    ]
-    tiny, norms = [k for k, size in enumerate(last) if size in (2, 3)], batch_norms(model)
-    calls = trace(model, manifest.input_shape, norms) if tiny and norms else []
-    if not any(y[0, 0].numel() == 1 for _, _, y in calls):
-        return []
-    return [
-        "some clients end each epoch with a batch of 2 or 3 samples, on which this model's "
-        "BatchNorm can make one step wreck the weights. --drop_last true leaves it out. "
-        f"They are: {listing(tiny, 50)}"
-    ]
+def _nobody_trains(
+    options: ClientOptions, flag: str, who: str, samples: int, model: Model
+) -> InputError:
+    least = options.fewest_samples(model)
+    if least == options.batch_size and samples >= options.shortest_kept(model):
+        cause = f"{flag} is {options.batch_size}, and a shorter batch is left out"
+        remedy = f"Lower {flag}, or give --drop_last false"
+    else:
+        cause = f"with {flag} {options.batch_size} a step on this model needs {least}"
+        remedy = "Give the clients more samples, or take a model without BatchNorm"
+    return InputError(
+        f"nothing would be trained: {who} has {samples} training samples, but {cause}. {remedy}."
+    )
 
 
-def unknown_range(job: Job, manifest: Manifest) -> list[str]:
-    """Return a warning if something works on pixels whose range the data does not record."""
-    if not (user := job.client.image_option()) or manifest.normalisation is not None:
-        return []
-    return [
-        f"{user} needs the range of the pixels, which this data does not record: it takes "
-        "[−1, 1]. For the reference's files, name their setting as --dataset."
-    ]
+def check_pixel_range(job: Job, federation: Federation) -> None:
+    """Refuse to change the colours of pixels that would be clipped to [−1, 1] on the way."""
+    clips = job.client.augment == "jitter" or getattr(job.client, "asd_aug", None) == "trivial"
+    if not clips or federation.manifest.normalisation is not None or federation.stored is None:
+        return
+    x = federation.shard(0, "train").x
+    low, high = float(x.min()), float(x.max())
+    if max(-low, high) > 1.001:
+        raise InputError(
+            f"{job.client.image_option()} changes colours, so it needs the range of the pixels. "
+            f"This data records none, and its values, from {low:.3g} to {high:.3g}, would be "
+            "clipped to [−1, 1]. Prepare the images from their raw pixels, with --normalise. For "
+            "the reference's files, name their setting as --dataset."
+        )
 
 
-def idle_options(job: Job, manifest: Manifest) -> list[str]:
-    """Return a warning for each set of options that are not at their defaults, to no effect."""
-    client, setting = job.client, settings().get(manifest.setting or "")
-    defaults = {name: field.default for name, field in type(client).model_fields.items()}
-    defaults |= setting.defaults_for(job.method.__name__) if setting else {}
-    changed = [name for name, value in client if value != defaults[name]]
-    unread = {job.method.__name__: job.method.client.ignores}
-    if client.optimizer != "sgd":
-        unread[f"--optimizer {client.optimizer}"] = ("momentum",)
-    if manifest.target is None:
-        unread["a federation without a target"] = ("target_batch_size", "target_learning_rate")
-    flags = {who: [f"--{n}" for n in changed if n in names] for who, names in unread.items()}
-    return [f"{who} has no use for {listing(given)}" for who, given in flags.items() if given]
+def given_in_vain(
+    job: Job, idle: Mapping[str, str], setting: Setting | None, backbone: Backbone | None
+) -> list[str]:
+    """Return a warning for the options that the user has changed, to no effect."""
+    deciding = ("algorithm", "preset", "backbone", "backbone_ckpt", "train_backbone", "optimizer")
+    pairs = [(name, job.given.get(name)) for name in deciding]
+    usual, values = Job.of(pairs, setting=setting).values(), job.values()
+    usual["optimizer"] = Job.of(pairs[:-1], setting=setting).client.optimizer
+    in_vain = defaultdict[str, list[str]](list)
+    for name, who in idle.items():
+        if name not in job.given or name not in values or name in _FULFILLED:
+            continue
+        value = values[name]
+        if name in _OVERWRITTEN and backbone:
+            value = str(job.given[name]).strip()
+            value = int(value) if value.isdecimal() else value
+            if value == 1 or (name == "local_epochs" and value == values.get("hpfl_head_epochs")):
+                continue
+        # What a head repeats of its backbone's training is true of its row.
+        if value not in (usual[name], backbone and backbone.config.get(name)):
+            in_vain[who].append(f"--{name}")
+    return [f"{who} has no use for {listing(flags)}" for who, flags in in_vain.items()]

@@ -1,42 +1,43 @@
 """An experiment: a job and its data, checked against each other before anything starts."""
 
-import platform
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from pydantic_core import to_jsonable_python
 
-import fedbench
 from fedbench.data.federation import Federation
 from fedbench.data.holdout import HoldoutFederation
 from fedbench.data.locate import incompleteness, open_dataset
-from fedbench.data.settings import find_setting, settings
+from fedbench.data.settings import Setting, find_setting, settings
 from fedbench.errors import InputError, suggestion
+from fedbench.former import kept_defaults
+from fedbench.idle import idle_options
 from fedbench.job import Job, Pairs, all_fields
 from fedbench.models.architectures import build_model, default_name
-from fedbench.models.fast import native
 from fedbench.models.fast.rewrite import accelerate
-from fedbench.models.model import Model
+from fedbench.models.model import Model, batch_norms
 from fedbench.references import short_name
 from fedbench.registry import builtin_methods
+from fedbench.runtime import own_code
 from fedbench.runtime.checks import (
     check_data,
     check_method,
+    check_pixel_range,
     check_replay,
+    given_in_vain,
     idle_clients,
-    idle_options,
-    tiny_batches,
-    unknown_range,
+    review_training,
 )
 from fedbench.runtime.console import Console
+from fedbench.runtime.environment import environment
 from fedbench.runtime.notices import EAGER
 from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
 from fedbench.storage.pretrained import Pretrained
-from fedbench.storage.run_folder import RunFolder, run_name
+from fedbench.storage.resume import read_resume_point
+from fedbench.storage.run_folder import UNRECORDED, RunFolder, changes, run_name
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.strategies.head import HeadOptions
 
@@ -59,6 +60,12 @@ class Experiment:
     federation: Federation
     pretrained: Pretrained | None = None
     backbone: Backbone | None = None
+    #: The fingerprint of the user's own method and model, if the run has either.
+    code: str | None = None
+    #: The rewrites of the fast path that its model cannot take.
+    left_out: tuple[str, ...] = ()
+    #: The defaults of an earlier release that it keeps, because it began under them.
+    former: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def load(
@@ -85,7 +92,21 @@ class Experiment:
         check_data(job, federation)
         source = job.run.pretrained
         pretrained = Pretrained.open(source, console.say) if source else None
-        return cls(job, name, federation, pretrained)._with_backbone()
+        code = own_code.code_digest(job)
+        experiment = cls(job, name, federation, pretrained, code=code)._with_backbone()
+        left_out = own_code.left_out_rewrites(job, federation, code, crop=experiment._crops)
+        experiment = replace(experiment, left_out=left_out)
+        with suppress(InputError):  # `check_folder` reports a config.json that cannot be read.
+            return experiment.keeping(
+                kept_defaults(job, setting, experiment.folder.stored_config())
+            )
+        return experiment
+
+    def keeping(self, former: Mapping[str, Any]) -> "Experiment":
+        """Return the experiment with those of these earlier defaults that have an effect on it."""
+        idle = idle_options(self.job.values() | dict(former) | self._facts())
+        former = {name: value for name, value in former.items() if name not in idle}
+        return replace(self, job=self.job.with_values(former), former=former)
 
     def _with_backbone(self) -> "Experiment":
         """Find and check the backbone, if this is a head on another run's."""
@@ -103,6 +124,15 @@ class Experiment:
             return self
         ours = {"data_digest": self.federation.manifest.digest, "dataset": self._dataset_name}
         backbone = Backbone.open(run.backbone_ckpt, job.values() | ours)
+        if (
+            self.federation.manifest.partition.startswith("inferred")
+            and not backbone.knows_its_data
+        ):
+            raise InputError(
+                f"--backbone_ckpt {backbone.path} comes from the reference benchmark, whose "
+                "partition differs from ours, so it was trained on this run's test images. Put the "
+                "reference's NPZ files under --data_root, or train the backbone here."
+            )
         if not _inherited(backbone, "shares_backbone", default=True):
             raise InputError(
                 f"--backbone_ckpt {backbone.path}: {backbone.algorithm} trains no shared backbone"
@@ -120,7 +150,10 @@ class Experiment:
     def caveat(self) -> str:
         """What must be said beside the results, of the method or of its backbone's."""
         theirs = self.backbone and _inherited(self.backbone, "caveat", default="")
-        return self.job.method.caveat or (f"fitted on the backbone of {theirs}" if theirs else "")
+        own = self.job.method.caveat or (f"fitted on the backbone of {theirs}" if theirs else "")
+        if own and getattr(self.job.client, "sasp_prior", False):
+            return f"{self.algorithm} + prior (ours), a variant of {own}"
+        return own
 
     @property
     def algorithm(self) -> str:
@@ -145,9 +178,25 @@ class Experiment:
             self.backbone.load_into(model)
         if not job.run.fast_path:
             return model
-        # Somebody else's method may add noise, prune or clip, and one scalar cannot stand for that.
-        crop = job.method in builtin_methods().values() and not job.client.moves_dead_taps_unevenly
-        return accelerate(model, manifest.input_shape, crop=crop)
+        return accelerate(model, manifest.input_shape, crop=self._crops, without=self.left_out)
+
+    @property
+    def _is_builtin(self) -> bool:
+        return self.job.method in builtin_methods().values()
+
+    @property
+    def _crops(self) -> bool:
+        """Somebody else's method may add noise, prune or clip, which one scalar cannot follow."""
+        return self._is_builtin and not self.job.client.moves_dead_taps_unevenly
+
+    @property
+    def folds(self) -> bool:
+        """Whether evaluation may fold BatchNorm into the convolutions."""
+        return self.job.run.fast_path and "folding" not in self.left_out
+
+    @property
+    def _setting(self) -> Setting | None:
+        return settings().get(self.federation.manifest.setting or "")
 
     def strategy(self, model: Model) -> EvaluationStrategy:
         """Build the method's strategy around `model`, inside the evaluation."""
@@ -155,36 +204,57 @@ class Experiment:
         method = job.method(model, self.federation.manifest.num_clients, **dict(job.strategy))
         return EvaluationStrategy(method, **dict(job.evaluation))
 
-    def review(self, model: Model) -> list[str]:
-        """Refuse a model that the method cannot use. Return what a user should know of the run."""
+    def review(self, model: Model, *, knows_sizes: bool = True) -> list[str]:
+        """Refuse a run that could not give a true result. Return what a user should know of it.
+
+        Without `knows_sizes`, the clients have not yet said how many samples they hold.
+        """
         manifest, job = self.federation.manifest, self.job
         method = self.strategy(model).strategy
         check_method(job, method, model)
         check_replay(job.run)
-        found = [text for text in (incompleteness(manifest), self._leak_warning) if text]
-        found += (
-            method.review(job.client) + idle_options(job, manifest) + unknown_range(job, manifest)
-        )
-        if self.backbone or job.method.client.pools_data:
-            return found
-        return found + idle_clients(job, manifest, model) + tiny_batches(job, manifest, model)
+        if not self.backbone:
+            check_pixel_range(job, self.federation)
+        found = [text for text in (incompleteness(manifest), self.former_note) if text]
+        found += method.review(job.client)
+        idle = idle_options(job.values() | self._facts())
+        found += given_in_vain(job, idle, self._setting, self.backbone)
+        if knows_sizes and not self.backbone:
+            found += review_training(job, manifest, method, model)
+        return found
 
     @property
-    def _leak_warning(self) -> str | None:
-        inferred = self.federation.manifest.partition.startswith("inferred")
-        if not (inferred and self.backbone and not self.backbone.knows_its_data):
+    def former_note(self) -> str | None:
+        """Say which earlier defaults the run keeps, if it keeps any."""
+        kept = " ".join(f"--{name} {str(value).lower()}" for name, value in self.former.items())
+        if not kept:
             return None
         return (
-            "the backbone comes from the reference benchmark, whose partition differs from ours: "
-            "it has probably been trained on this run's test images. Use the reference's NPZ files."
+            f"{self.algorithm}'s stored runs keep the defaults that they began under ({kept}). "
+            "Delete a run's folder to make it again with today's."
         )
+
+    def _facts(self, model: Model | None = None) -> dict[str, Any]:
+        """Return what, beside the options, decides which of them have an effect."""
+        job, manifest, backbone = self.job, self.federation.manifest, self.backbone
+        home = "fedbench.strategies" if self._is_builtin else job.method.__module__
+        facts: dict[str, Any] = {
+            "algorithm_class": f"{home}:{job.method.__qualname__}",
+            "backbone_source": backbone and backbone.algorithm,
+            "target": manifest.target,
+        }
+        if not self._is_builtin:
+            facts["plugin_ignores"] = own_code.plugin_ignores(job, on_backbone=bool(backbone))
+        if model is not None:
+            facts["has_batch_norm"] = bool(batch_norms(model))
+            facts["idle_client_count"] = 0 if backbone else len(idle_clients(job, manifest, model))
+        return facts
 
     def identity(self) -> dict[str, Any]:
         """Return the part of config.json on which the results depend."""
         values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
-        method = self.job.method
-        home = "fedbench.strategies" if method in builtin_methods().values() else method.__module__
-        values["algorithm_class"] = f"{home}:{method.__qualname__}"
+        values["algorithm_class"] = self._facts()["algorithm_class"]
+        values |= {"method_revision": own_code.revision(self.job), "code_sha256": self.code}
         if self.job.run.select == "validation":  # The best round's predictor is saved on the way.
             values["save_predictors"] = self.job.run.save_predictors
         values["data_digest"] = self.federation.manifest.digest
@@ -192,15 +262,49 @@ class Experiment:
         return values | ({"backbone_sha256": self.backbone.sha256} if self.backbone else {})
 
     def defaults(self) -> dict[str, Any]:
-        """Return every option's default, which is what a run had that is older than the option."""
+        """Return every option's default."""
         fields = all_fields(self.job.method)
-        return {name: to_jsonable_python(field.default) for name, field in fields.items()}
+        return {name: to_jsonable_python(own.default) for name, own in fields.items()}
 
-    def check_folder(self, identity: Mapping[str, Any] | None = None) -> None:
-        """Refuse a folder that holds another run, or this one if it is not to be resumed."""
-        self.folder.check(identity or self.identity(), self.defaults(), resume=self.job.run.resume)
+    def differences(self, stored: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
+        """Return (key, then, now) for each way in which a stored config.json is another run's."""
+        return changes({**self._unrecorded(), **stored}, self._effective(stored))
 
-    def config(self, device: str, gpu: str) -> dict[str, Any]:
+    def check_folder(self, *, unknown: Collection[str] = (), **known: Any) -> None:
+        """Refuse a folder that holds another run, or this one if it is not to be resumed.
+
+        `unknown` entries of the identity are not compared, and `known` ones are compared too.
+        """
+        identity = self._effective(self.folder.stored_config()) | known
+        if self.starts_over():
+            unknown = [*unknown, "code_sha256"]
+        identity = {key: value for key, value in identity.items() if key not in unknown}
+        self.folder.check(identity, self._unrecorded(), resume=self.job.run.resume)
+
+    def starts_over(self) -> bool:
+        """Whether the folder holds a run that stopped at its very start, under other code.
+
+        That is how a mended bug looks, and nothing is lost by beginning again.
+        """
+        folder = self.folder
+        if folder.finished or folder.stored_config().get("code_sha256", self.code) == self.code:
+            return False
+        point = folder.resume_point
+        return not point.exists() or read_resume_point(point)[1].rounds_done <= 1
+
+    def _effective(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the identity without its idle options. The stored run knows its model's facts."""
+        seen = {
+            key: stored[key] for key in ("has_batch_norm", "idle_client_count") if key in stored
+        }
+        idle = idle_options(self.job.values() | self._facts() | seen)
+        return {key: value for key, value in self.identity().items() if key not in idle}
+
+    def _unrecorded(self) -> dict[str, Any]:
+        """Return what a run had that is older than an entry. Unknown code counts as the same."""
+        return self.defaults() | UNRECORDED | {"method_revision": 1, "code_sha256": self.code}
+
+    def config(self, model: Model, device: str, gpu: str) -> dict[str, Any]:
         """Return config.json: every method's flags, as the reference has it, then provenance."""
         job, backbone = self.job, self.backbone
         return {
@@ -211,18 +315,18 @@ class Experiment:
             "dataset": self._dataset_name,
             "global_rounds": job.strategy.rounds - 1,
             "device": device,
-            "backbone_source": backbone and backbone.algorithm,
             **({"backbone_goal": backbone.config.get("goal")} if backbone else {}),
-            "backbone_warning": self._leak_warning,
             "run_dir": str(self.folder.path),
             "format_version": run_folder.FORMAT_VERSION,
             "predictor": job.predictor,
             "two_predictors": job.two_predictors,
             "caveat": self.caveat,
             "shares_backbone": job.method.shares_backbone,
-            "target": self.federation.manifest.target,
+            **self._facts(model),
+            "left_out_rewrites": [*self.left_out],
             "data_path": str(self.federation.path),
             "data_partition": self.federation.manifest.partition,
+            "data_origin": self.federation.manifest.origin,
             "data_warning": incompleteness(self.federation.manifest),
             **environment(gpu),
             **EAGER,
@@ -233,14 +337,3 @@ def _inherited(backbone: Backbone, fact: str, default: Any) -> Any:
     """Look up a fact about a backbone's method. The reference's config.json lacks it."""
     method = builtin_methods().get(backbone.algorithm)
     return backbone.config.get(fact, getattr(method, fact, default))
-
-
-def environment(gpu: str) -> dict[str, str]:
-    """Return what else the last bits of a result depend on."""
-    return {
-        "fedbench_version": fedbench.__version__,
-        "python_version": platform.python_version(),
-        **{f"{name}_version": version(name) for name in ("torch", "torchvision", "numpy", "flwr")},
-        "device_name": gpu or f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-        "cpu_kernels": "native" if not gpu and native.library() else "PyTorch's",
-    }

@@ -6,15 +6,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from fedbench.data.integrity import is_intact
+from fedbench.errors import RunError
 from fedbench.files import write_bytes, write_json
 from fedbench.metrics import Evaluation, reported
 from fedbench.models.fast.rewrite import full_state
 from fedbench.models.model import Model
+from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.transport import Transport
 from fedbench.storage.checkpoints import save_checkpoint
 from fedbench.storage.results import final_metrics, write_detail, write_summary
 from fedbench.storage.resume import Progress, read_resume_point, write_resume_point
-from fedbench.storage.run_folder import RunFolder
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.training.tensors import tensors_of
 
@@ -24,18 +26,27 @@ RESUME_BUDGET = 0.03
 FACTS = ("algorithm", "caveat", "model", "dataset", "seed")
 
 
+def data_changed(experiment: Experiment) -> str:
+    """Say that a run's data is no longer what it began on."""
+    return (
+        f"the data in {experiment.federation.path} changed during the run. Nothing that was "
+        "computed since is kept. Put the earlier data back, or prepare it again as it was."
+    )
+
+
 class Journal:
     """One attempt at a run. It starts from the folder's resume point, if there is one."""
 
     def __init__(
         self,
-        folder: RunFolder,
+        experiment: Experiment,
         config: dict[str, Any],
         model: Model,
         strategy: EvaluationStrategy,
         transport: Transport,
     ) -> None:
-        self._folder, self._config, self._model = folder, config, model
+        self._experiment, self._config, self._model = experiment, config, model
+        self._folder = folder = experiment.folder
         self._method, self._transport = strategy.strategy, transport
         self.progress = Progress()
         if folder.resume_point.exists():
@@ -73,6 +84,7 @@ class Journal:
 
     def _write_resume_point(self) -> None:
         """Write clients' new states, then the file that names them, then drop the old ones."""
+        self._require_the_same_data()
         folder, tags = self._folder, dict(self._method.tags)
         changed = dict(tags.items() - self._saved_tags.items())
         self._transport.persist(changed, folder.client_states)
@@ -86,6 +98,11 @@ class Journal:
                 outdone.unlink()
         self._write_detail()
 
+    def _require_the_same_data(self) -> None:
+        """Called before anything is kept, so that no work on other data can reach a result."""
+        if not is_intact(self._experiment.federation):
+            raise RunError(data_changed(self._experiment))
+
     @property
     def _reported(self) -> Evaluation:
         return reported(self.progress.evaluations, self._config["select"])
@@ -98,6 +115,7 @@ class Journal:
 
     def finish(self) -> None:
         """Write the results."""
+        self._require_the_same_data()
         folder, progress = self._folder, self.progress
         self._write_detail()
         write_summary(folder.summary, self._config, progress.timestamp, progress.evaluations)

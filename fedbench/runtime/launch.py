@@ -22,6 +22,7 @@ from fedbench.runtime.resources import Allocation
 from fedbench.runtime.server import RunServer
 from fedbench.runtime.tracking import require_tracker
 from fedbench.runtime.transport import InlineTransport, Transport
+from fedbench.storage.damage import damage
 from fedbench.storage.run_folder import read_json
 
 
@@ -97,6 +98,8 @@ def ready(experiment: Experiment, console: Console) -> Model | None:
 def report(experiment: Experiment, console: Console) -> RunResult:
     """Show the results as the folder has them."""
     folder, job = experiment.folder, experiment.job
+    if cause := damage(folder):
+        raise InputError(f"in {folder.path}, {cause}. Delete the folder to make the run again.")
     result = RunResult(folder.path, read_json(folder.metrics), experiment.caveat)
     target, chosen = experiment.federation.manifest.target, result.metrics.get("selected_round")
     who = f"All {job.run.num_clients} clients" if target is None else f"The target, client {target}"

@@ -12,7 +12,8 @@ from flwr.server import History, Server
 from flwr.server.client_proxy import ClientProxy
 
 from fedbench.config import ModelOptions
-from fedbench.errors import InputError, RoundError, RunError
+from fedbench.data.integrity import is_intact
+from fedbench.errors import InputError, RoundError, RunError, listing
 from fedbench.messages import DISSIMILARITY, TRAIN, Bundle, Key
 from fedbench.metrics import reported
 from fedbench.models.model import Model
@@ -20,8 +21,9 @@ from fedbench.parameters import ArrayParameters
 from fedbench.runtime.console import Console, evaluation_line
 from fedbench.runtime.dispatch import dispatch
 from fedbench.runtime.dissimilarity import dissimilarity
-from fedbench.runtime.experiment import Experiment, environment
-from fedbench.runtime.journal import FACTS, Journal
+from fedbench.runtime.environment import environment, note_environment
+from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.journal import FACTS, Journal, data_changed
 from fedbench.runtime.notices import NoticeBoard
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.spool import Spool
@@ -37,8 +39,8 @@ from fedbench.strategies.replies import Reply
 #: Predictors or gradients under way. Each may hold a whole backbone.
 _AT_ONCE = 20
 #: What a predictor must know besides its weights.
-_OF_THE_RUN = ("predictor", "fast_path", "threads", "target", "num_clients")
-_OF_THE_DATA = {"class_names", "input_shape", "normalisation", "columns"}
+_OF_THE_RUN = ("predictor", "fast_path", "threads", "target", "num_clients", "left_out_rewrites")
+_OF_THE_DATA = {"class_names", "input_shape", "normalisation", "columns", "pixel_range"}
 
 
 class RunServer(Server):
@@ -63,32 +65,51 @@ class RunServer(Server):
             first = self._method.roster.properties[0]
             device, gpu = str(first["device"]), str(first["gpu"])
             with folder.claim():
-                experiment.check_folder(experiment.identity() | {"device": device})
+                experiment.check_folder(device=device)
                 if folder.finished:  # Another process has just completed it.
                     return History(), 0.0
                 try:
                     config = self._begin(device, gpu)
                     self._notices = NoticeBoard(folder, self._console)
-                    journal = Journal(folder, config, self._model, self.strategy, self._transport)
+                    journal = Journal(
+                        experiment, config, self._model, self.strategy, self._transport
+                    )
                     with Tracker(folder, config, self._console) as self._tracker:
                         return self._run(journal, config, timeout), journal.progress.seconds
                 except KeyboardInterrupt:
                     folder.mark("interrupted", "a signal")
                     raise
                 except Exception as error:
-                    folder.mark("failed", cause := cause_of(error))
+                    # Data that was replaced makes clients fail in any number of ways.
+                    cause = (
+                        cause_of(error)
+                        if is_intact(experiment.federation)
+                        else data_changed(experiment)
+                    )
+                    folder.mark("failed", cause)
                     raise RunError(cause) from error
 
     def _begin(self, device: str, gpu: str) -> dict[str, Any]:
-        experiment, stored = self._experiment, self._experiment.folder.stored_config()
-        for key, value in environment(gpu).items():
-            if stored.get(key, value) != value:
-                self._console.warn(
-                    f"the run began with {key} {stored[key]} and goes on with {value}: "
-                    "its last bits may differ from those of an unbroken run"
-                )
-        config = experiment.config(device, gpu) | self._transport.provenance()
-        experiment.folder.begin(config)
+        experiment, folder = self._experiment, self._experiment.folder
+        now = environment(gpu) | self._transport.provenance()
+        config = experiment.config(self._model, device, gpu) | now
+        if experiment.starts_over():
+            folder.resume_point.unlink(missing_ok=True)
+            folder.record({"code_sha256": experiment.code})
+        folder.begin(config)
+        if not folder.resume_point.exists():  # All of its work will be done here.
+            folder.record(now)
+        elif other := note_environment(folder, now):
+            self._console.warn(
+                f"the run goes on with {listing(f'{key} {value}' for key, value in other.items())}"
+                ", which it did not begin with. Its last bits may differ from those of an unbroken "
+                "run, so reports will mark it."
+            )
+        if experiment.left_out:
+            self._console.say(
+                f"This model cannot take these rewrites of the fast path, so it runs without them: "
+                f"{listing(experiment.left_out)}"
+            )
         method = self._method
         exchange = next((e for e in method.exchanges if e.phase == TRAIN), method.exchanges[-1])
         self._console.say(

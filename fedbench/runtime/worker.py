@@ -14,6 +14,7 @@ from fedbench.messages import Array, Scalar
 from fedbench.runtime.capacity import Share
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.notices import Notice, WarningCollector
+from fedbench.runtime.own_code import require_code
 from fedbench.runtime.resources import check_gpu
 from fedbench.runtime.supervisor import SpoiledError, Supervisor
 from fedbench.state import StateStore
@@ -39,8 +40,9 @@ class Worker:
     ) -> None:
         if device.startswith("cuda"):
             check_gpu(torch.device(device))
+        require_code(experiment.job, experiment.code)
         self._job, self._federation = experiment.job, experiment.federation
-        self._workspace = Workspace(experiment.model().to(device), fast=self._job.run.fast_path)
+        self._workspace = Workspace(experiment.model().to(device), fast=experiment.folds)
         self._supervisor = Supervisor(experiment, self._workspace, share, failure)
         self._warnings = WarningCollector()
         self._build = experiment.model

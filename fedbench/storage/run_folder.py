@@ -1,17 +1,18 @@
 """A run's folder: its paths, and the rules for starting, resuming and finishing in it."""
 
+import copy
 import json
 import os
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fedbench.errors import InputError, check_version
 from fedbench.files import PARTIAL, write_json
+from fedbench.locks import lease_of, locked
 from fedbench.references import short_name
 from fedbench.storage.bundles import FolderStore
 
@@ -23,11 +24,18 @@ RECORDED = {
     *("format_version", "run_dir", "save_eval_detail", "algorithm_class", "pretrained_sha256"),
     *("predictor", "two_predictors", "caveat", "shares_backbone"),
     *("backbone_source", "backbone_goal", "backbone_warning", "backbone_sha256"),
-    *("data_path", "data_digest", "data_partition", "data_warning", "target"),
+    *("data_path", "data_digest", "data_partition", "data_origin", "data_warning", "target"),
     *("fedbench_version", "python_version", "torch_version", "torchvision_version"),
     *("numpy_version", "flwr_version", "device_name", "cpu_kernels"),
     *("replay_used", "lanes_used", "replay_note"),
+    *("scipy_version", "sklearn_version", "node_environments", "later_environments"),
+    *("method_revision", "code_sha256", "plugin_ignores", "left_out_rewrites"),
+    *("has_batch_norm", "idle_client_count"),
 }
+#: The options that a config.json of the first release lacks, with the values that its run had.
+UNRECORDED: dict[str, Any] = {"min_batch_size": 2, "skip_idle": True}
+_DIGESTS = {"code_sha256": "another version of your method's or model's code"}
+_RECORDING = threading.Lock()
 
 
 def check_config(config: Mapping[str, Any], path: Path) -> None:
@@ -44,7 +52,17 @@ class RunFolder:
     """`<output_root>/<setting>/seed<seed>/<name>/`. A run is finished once it has metrics.json."""
 
     def __init__(self, output_root: Path, setting: str, seed: int, name: str) -> None:
-        self.path = output_root / setting / f"seed{seed}" / name
+        self._name, self._seed = name, seed
+        self._place_at(output_root / setting / f"seed{seed}" / name)
+
+    def at(self, path: Path) -> "RunFolder":
+        """Return the same run's folder as it lies at `path`, such as where it was set aside."""
+        moved = copy.copy(self)
+        moved._place_at(path)
+        return moved
+
+    def _place_at(self, path: Path) -> None:
+        self.path, name, seed = path, self._name, self._seed
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.json"
         self.timing = self.path / "timing.json"
@@ -55,6 +73,7 @@ class RunFolder:
         self.terminal = self.path / f"{name}_seed{seed}_terminal.pt"
         self.deployment = self.path / f"{name}_seed{seed}_deployment.pt"
         self._resume = self.path / "resume"
+        self._lock = self._resume / "lock"
         self.resume_point = self._resume / "server.npz"
         self.spool = self._resume / "backbones"
         self.client_states = FolderStore(self._resume / "clients")
@@ -92,32 +111,40 @@ class RunFolder:
             ours = (self._resume, self.failure, *self.path.glob(f".*{PARTIAL}"))
             if any(path not in ours for path in self.path.glob("*")):
                 raise InputError(f"{self.path} holds files, but no config.json. {elsewhere}.")
-        elif not resume:
-            if self.finished:
-                raise InputError(f"{self.path} holds a finished run. {elsewhere}.")
-            raise InputError(f"{self.path} holds an unfinished run. {elsewhere}, or add --resume.")
-        elif stored.get("format_version") != FORMAT_VERSION:
+            return
+        if stored.get("format_version") != FORMAT_VERSION:
             raise InputError(
                 f"{self.path} was not written by this release of fedbench. {elsewhere}."
             )
-        elif changed := changes({**defaults, **stored}, identity):
-            said = "; ".join(f"{key} {then}, not {now}" for key, then, now in changed)
+        if self.finished and not resume:
+            raise InputError(f"{self.path} holds a finished run. {elsewhere}.")
+        if changed := changes({**defaults, **stored}, identity):
+            said = "; ".join(
+                _DIGESTS.get(key, f"{key} {then}, not {now}") for key, then, now in changed
+            )
             raise InputError(f"the run in {self.path} has {said}. {elsewhere}.")
+        if not resume:
+            raise InputError(f"{self.path} holds an unfinished run. {elsewhere}, or add --resume.")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Create the folder and keep other processes out of it."""
         self._resume.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._resume / "lock", timeout=_LOCK_PATIENCE)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is running in {self.path}") from None
-        try:
-            yield
-        finally:
-            lock.release()
-            self.tidy()
+        with ExitStack() as lock:
+            busy = f"another process is running in {self.path}"
+            lock.enter_context(locked(self._lock, _LOCK_PATIENCE, busy))
+            try:
+                yield
+            finally:
+                lock.close()
+                self.tidy()
+
+    def move_to(self, place: Path) -> None:
+        """Move the folder, unless a process is running in it."""
+        with self.claim():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            self.path.rename(place)
+            lease_of(self.at(place)._lock).unlink(missing_ok=True)
 
     def begin(self, config: Mapping[str, Any]) -> None:
         """Write config.json, or clear away what the last attempt left."""
@@ -129,7 +156,8 @@ class RunFolder:
 
     def record(self, facts: Mapping[str, Any]) -> None:
         """Put facts that only the run itself shows into config.json."""
-        write_json(self.config, self.stored_config() | {**facts})
+        with _RECORDING:
+            write_json(self.config, self.stored_config() | {**facts})
 
     def mark(self, status: str, cause: str) -> None:
         """Say why the run stopped, if the disk still takes it."""

@@ -1,16 +1,14 @@
 """The federations of a study: those that it names, and those that it prepares."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
-
 from fedbench.config import RunOptions, option
 from fedbench.data.federation import Federation
 from fedbench.data.locate import open_dataset, place_of
+from fedbench.data.origin import files_of
 from fedbench.data.prepare import prepare
 from fedbench.data.prepared import MANIFEST
 from fedbench.data.recipe import Recipe
@@ -20,6 +18,7 @@ from fedbench.data.sources.known import NAMES, Request, known_name
 from fedbench.data.sources.pool import SourceOptions
 from fedbench.errors import InputError, suggestion
 from fedbench.files import expand
+from fedbench.locks import locked
 from fedbench.runtime.console import Console
 from fedbench.study.file import Study, within
 from fedbench.study.tables import Grid, Table, by_long_name, digest, joined, split, word
@@ -77,7 +76,7 @@ class Data:
         """Prepare it if it is missing. Of several shards, one does, and the others wait."""
         if self.exists():
             return
-        with FileLock(output_root / ".prepare.lock"), within(self.name):
+        with locked(output_root / ".prepare.lock"), within(self.name):
             if not (asked := self.preparation):
                 open_dataset(self.dataset, self.root, console.say)
             elif not self.exists():
@@ -152,13 +151,11 @@ def _origin(asked: Preparation, stamps: dict[str, str]) -> list[object]:
     files = [source, str(asked.test_source or ""), counts if kind == "table" else ""]
     for name in files:
         if name not in stamps:
-            stamps[name] = _stamp(expand(name)) if name else ""
+            stamps[name] = _stamp(name) if name else ""
     return [asked.model_dump(mode="json", exclude_defaults=True), *map(stamps.get, files)]
 
 
-def _stamp(path: Path) -> str:
-    """Stand for the names, sizes and times of a file, or of those in a folder."""
-    files = [path] if path.is_file() else []
-    for folder, _, names in os.walk(path, followlinks=True):
-        files += filter(Path.is_file, (Path(folder, name) for name in names))
-    return digest(sorted((str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in files))
+def _stamp(source: str) -> str:
+    """Stand for the names, sizes and times of a source's files."""
+    stats = {str(file): file.stat() for file in files_of(source)}
+    return digest(sorted((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()))

@@ -1,62 +1,76 @@
-"""What a run's folder already holds. A run with other options is set aside, never destroyed."""
+"""What a run's folder already holds. Another run, or a damaged one, is set aside, and kept."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
 from fedbench.errors import InputError
-from fedbench.runtime.console import Console
+from fedbench.runtime.console import Silent
 from fedbench.runtime.experiment import Experiment
-from fedbench.storage.run_folder import RunFolder, changes, read_json
+from fedbench.storage.damage import damage
+from fedbench.storage.run_folder import RunFolder, read_json
 from fedbench.study.plan import Run
 
 #: Hidden, so that reports pass over it.
 SUPERSEDED = ".superseded"
-State = Literal["new", "unfinished", "finished", "changed", "unchecked"]
+_IN_WORDS = {"data_digest": "its data", "code_sha256": "your code"}
+State = Literal["new", "unfinished", "finished", "changed", "damaged", "unchecked"]
 
 
 def load(run: Run) -> Experiment:
     """Open the run's data and its backbone, which must exist."""
-    return Experiment.load(run.pairs, Console(quiet=True), run.data.opened)
+    return Experiment.load(run.pairs, Silent(), run.data.opened)
 
 
-def state(run: Run) -> State:
-    """Look without writing anything. Refuse a folder that holds something other than our run."""
+def state(run: Run, backbones: Container[Run] = ()) -> State:
+    """Look without writing anything. Refuse a folder that holds something other than our run.
+
+    `backbones` are the runs whose checkpoints are needed.
+    """
+    if damage(run.folder, as_backbone=run in backbones):
+        return "damaged"
     run.folder.check({}, {}, resume=True)
     if not (stored := run.folder.stored_config()):
         return "new"
     if not run.data.exists():
         return "unchecked"
-    if run.backbone and state(run.backbone) != "finished":
-        return "changed"
+    if run.backbone and (its := state(run.backbone, [run.backbone])) != "finished":
+        return "unchecked" if its == "damaged" else "changed"
     if _differences(stored, load(run)):
         return "changed"
     return "finished" if run.folder.finished else "unfinished"
 
 
-def settle(run: Run, say: Callable[[str], None]) -> None:
+def settle(run: Run, say: Callable[[str], None], *, is_backbone: bool = False) -> None:
     """Leave in the run's folder this very run, or nothing. Its backbone must be settled first.
 
     If the run was set aside earlier, it comes back.
     """
     folder, root = run.folder, run.job.run.output_root
     attic = root / SUPERSEDED / run.name
+    if cause := damage(folder, as_backbone=is_backbone):
+        _set_aside_with_heads(run, f"is damaged ({cause})", say)
     folder.check({}, {}, resume=True)
     if not (folder.config.exists() or attic.exists()):
         return
     wanted = None if run.backbone and not run.backbone.folder.finished else load(run)
     if (stored := folder.stored_config()) and (why := _differences(stored, wanted)):
-        # Even heads that are not asked for now: a report would credit them to the new backbone.
-        for head in _heads_on(run):
-            _set_aside(head, root, ["its backbone"], say)
-        _set_aside(folder, root, why, say)
-    if not folder.path.exists() and (earlier := _find(attic, wanted)):
+        _set_aside_with_heads(run, f"has changed ({'; '.join(why)})", say)
+    if wanted and not folder.path.exists() and (earlier := _find(run, attic, is_backbone)):
         folder.path.parent.mkdir(parents=True, exist_ok=True)
         earlier.rename(folder.path)
         folder.tidy()
         say(f"{run.name} is back from {earlier}")
+
+
+def _set_aside_with_heads(run: Run, why: str, say: Callable[[str], None]) -> None:
+    root = run.job.run.output_root
+    # Even heads that are not asked for now: a report would credit them to the new backbone.
+    for head in _heads_on(run):
+        _set_aside(head, root, "has changed (its backbone)", say)
+    _set_aside(run.folder, root, why, say)
 
 
 def _heads_on(run: Run) -> Iterator[RunFolder]:
@@ -68,19 +82,22 @@ def _heads_on(run: Run) -> Iterator[RunFolder]:
                 yield RunFolder(*place, config.parent.name)
 
 
-def _set_aside(folder: RunFolder, root: Path, why: list[str], say: Callable[[str], None]) -> None:
+def _set_aside(folder: RunFolder, root: Path, why: str, say: Callable[[str], None]) -> None:
     name = folder.path.relative_to(root)
     attic = root / SUPERSEDED / name
-    with folder.claim():
-        place = next(attic / str(n) for n in count(1) if not (attic / str(n)).exists())
-        attic.mkdir(parents=True, exist_ok=True)
-        folder.path.rename(place)
-    say(f"{name.as_posix()} has changed ({'; '.join(why)}). The old run is now {place}")
+    folder.move_to(place := next(attic / str(n) for n in count(1) if not (attic / str(n)).exists()))
+    say(f"{name.as_posix()} {why}. The old run is now {place}")
 
 
-def _find(attic: Path, wanted: Experiment | None) -> Path | None:
-    configs = sorted(attic.glob("*/config.json"))
-    return next((c.parent for c in configs if not _differences(read_json(c), wanted)), None)
+def _find(run: Run, attic: Path, is_backbone: bool) -> Path | None:
+    """Return where this very run lies among those set aside, if it does and is sound."""
+    wanted = load(run)
+    for config in sorted(attic.glob("*/config.json")):
+        if damage(run.folder.at(config.parent), as_backbone=is_backbone):
+            continue
+        if not _differences(read_json(config), wanted):
+            return config.parent
+    return None
 
 
 def _differences(stored: Mapping[str, Any], wanted: Experiment | None) -> list[str]:
@@ -88,6 +105,5 @@ def _differences(stored: Mapping[str, Any], wanted: Experiment | None) -> list[s
     if wanted is None or stored.get("backbone_sha256") != wanted.identity().get("backbone_sha256"):
         return ["its backbone"]
     return [
-        "its data" if key == "data_digest" else f"{key} {then} → {now}"
-        for key, then, now in changes({**wanted.defaults(), **stored}, wanted.identity())
+        _IN_WORDS.get(key, f"{key} {then} → {now}") for key, then, now in wanted.differences(stored)
     ]

@@ -1,6 +1,6 @@
 """Multiply a study out into its runs, each checked, and each with a folder of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -87,6 +87,11 @@ def plan(study: Study, warn: Callable[[str], None]) -> list[Run]:
     if unread := sorted(planner.given - planner.read - {"backbone"}):
         warn(f"none of these methods reads {listing(unread)}")
     return list(runs.values())
+
+
+def backbones_of(runs: Iterable[Run]) -> set[Run]:
+    """Return the runs that any of these is fitted on."""
+    return {run.backbone for run in runs if run.backbone}
 
 
 def shard(runs: list[Run], index: int, count: int) -> list[Run]:

@@ -11,9 +11,10 @@ from fedbench.runtime.console import Console
 from fedbench.runtime.job_pool import JobPool, Task, job_pool
 from fedbench.runtime.resources import Allocation
 from fedbench.runtime.tracking import require_tracker
+from fedbench.storage.damage import damage
 from fedbench.study.file import within
 from fedbench.study.folders import load, settle, state
-from fedbench.study.plan import Run
+from fedbench.study.plan import Run, backbones_of
 
 
 class Outcome(NamedTuple):
@@ -31,17 +32,23 @@ def preflight(runs: Sequence[Run], machine: RunOptions, console: Console) -> Non
     elif machine.runtime != "ray":
         raise InputError(f"--ray_address is for --runtime ray, not {machine.runtime}")
     for run in runs:
-        run.folder.check({}, {}, resume=True)
+        if not damage(run.folder):
+            run.folder.check({}, {}, resume=True)
         require_tracker(run.job.run.track)
     for data in dict.fromkeys(run.data for run in runs):
         data.provide(machine.output_root, console)
-    reviewed = set()
+    reviewed, backbones = set(), backbones_of(runs)
     for run in runs:
         with within(run.name):
             kind = run.data.name, run.folder.path.name  # One seed stands for the others.
-            if not run.backbone and kind not in reviewed and state(run) != "finished":
+            if run.backbone or kind in reviewed:
+                continue
+            experiment = load(run)
+            if state(run, backbones) == "finished":
+                if note := experiment.former_note:
+                    console.warn(note)
+            else:
                 reviewed.add(kind)
-                experiment = load(run)
                 for warning in experiment.review(experiment.model()):
                     console.warn(warning)
 
@@ -56,18 +63,18 @@ class Runner:
         self._ready: deque[Run] = deque()
         self._running: dict[Task, Run] = {}
         self._heads: dict[Run, list[Run]] = defaultdict(list)
+        self._backbones: set[Run] = set()
         self._ended: deque[Outcome] = deque()
         #: The runs that were added, and whether each that has ended is finished.
         self._fates: dict[Run, bool | None] = {}
 
-    def add(self, run: Run) -> None:
-        """Take a run, and its backbone. From here on, no other run lies in its folder."""
-        if run in self._fates:
-            return
-        self._fates[run] = None
-        if run.backbone:
-            self.add(run.backbone)
-        self._admit(run)
+    def add(self, runs: Sequence[Run]) -> None:
+        """Take runs, and their backbones. From here on, no other run lies in their folders."""
+        self._backbones |= backbones_of(runs)
+        for run in (each for head in runs for each in (head.backbone, head) if each):
+            if run not in self._fates:
+                self._fates[run] = None
+                self._admit(run)
 
     def outcomes(self) -> Iterator[Outcome]:
         """Yield each run as it ends, until none is left."""
@@ -94,7 +101,7 @@ class Runner:
     def _admit(self, run: Run) -> None:
         backbone = run.backbone
         try:
-            settle(run, self._console.say)
+            settle(run, self._console.say, is_backbone=run in self._backbones)
         except (InputError, OSError) as error:
             return self._end(Outcome(run, "failed", str(error)))
         if backbone and self._fates[backbone] is None:
@@ -114,7 +121,9 @@ class Runner:
                 if line.startswith("warning: "):
                     self._console.warn(line.removeprefix("warning: "))
             if cause is None and state(run) != "finished":
-                cause = "its data or its preset changed on the way, or differ on its node"
+                cause = (
+                    "its data, its preset or your code changed on the way, or differ on its node"
+                )
         except (InputError, OSError) as error:
             cause = cause or str(error)
         self._end(Outcome(run, "finished") if cause is None else Outcome(run, "failed", cause))

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -12,8 +12,10 @@ from pydantic.fields import FieldInfo
 from fedbench.config import search_of
 from fedbench.errors import check_version, needs_extra
 from fedbench.files import write_json
-from fedbench.job import method_options
+from fedbench.former import changed_defaults, former_defaults
+from fedbench.job import fields_for, method_options
 from fedbench.randomness import derive_seed
+from fedbench.runtime.own_code import code_digest, revision
 from fedbench.storage.run_folder import changes, read_json
 from fedbench.study.folders import load
 from fedbench.study.plan import TRAINING, Run
@@ -23,6 +25,7 @@ FORMAT_VERSION = 1
 #: Random trials before Optuna's TPE starts to model the scores.
 _RANDOM_TRIALS = 5
 _DIGITS = 3
+_FIRST_REVISION = {"method_revision": 1}
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,30 @@ def fingerprint(run: Run) -> str:
     """
     if not run.backbone:
         experiment = load(run)
-        return digest({k: v for k, _, v in changes(experiment.defaults(), experiment.identity())})
+        usual = experiment.defaults() | _FIRST_REVISION
+        return digest({key: now for key, _, now in changes(usual, experiment.identity())})
     job, halves = run.job, (run.job.evaluation, run.job.strategy, run.job.client)
     parts = [part.model_dump(mode="json", exclude_defaults=True) for part in halves]
     own = job.run.model_dump(mode="json", include={"algorithm", "global_test", "fast_path"})
+    code = {"method_revision": revision(job), "code_sha256": code_digest(job)}
+    own |= {key: now for key, _, now in changes(_FIRST_REVISION, code)}
     return digest([fingerprint(run.backbone), own, *parts])
+
+
+def _as_first_released(run: Run) -> Mapping[str, Any] | None:
+    """Return the defaults that the first release would have given the run, where they matter.
+
+    None if the run overrides one of them, since its fingerprint then stood for another run.
+    """
+    job, setting = run.job, run.data.setting
+    former, values = former_defaults(job, setting), job.values()
+    usual = {name: field.default for name, field in fields_for(job.method).items()}
+    if any(values[name] == usual[name] != former[name] for name in job.chosen & former.keys()):
+        return None
+    changed = changed_defaults(job, setting)
+    if run.backbone:
+        return {name: value for name, value in changed.items() if name not in TRAINING}
+    return load(run).keeping(changed).former
 
 
 def import_optuna() -> Any:
@@ -79,11 +101,16 @@ class Search:
         ranges = {name: search_of(field) for name, field in self.space.items()}
         # The data's digest covers its test labels. It finds earlier trials, and steers nothing.
         key = digest([[*map(fingerprint, runs)], ranges, metric])
-        self._file = root / f"{runs[0].algorithm}-{key}.json"
-        self._scratch = self._file.with_suffix("")
-        stored = read_json(self._file) if self._file.exists() else {}
+        first = root / f"{runs[0].algorithm}-{key}.json"  # As the first release named it.
+        self.file = first.with_stem(f"{first.stem}-2")
+        #: The earlier defaults that it keeps, because its first trials had them.
+        self.former: Mapping[str, Any] = {}
+        if first.exists() and (former := _as_first_released(runs[0])) is not None:
+            self.file, self.former = first, former
+        self._scratch = self.file.with_suffix("")
+        stored = read_json(self.file) if self.file.exists() else {}
         if stored:
-            check_version(self._file, stored.get("format_version"), FORMAT_VERSION)
+            check_version(self.file, stored.get("format_version"), FORMAT_VERSION)
         self.trials = [Trial(**trial) for trial in stored.get("trials", [])]
 
     def propose(self) -> Table:
@@ -107,13 +134,15 @@ class Search:
     def runs_of(self, values: Table) -> list[Run]:
         """Return the runs that score these values."""
         options = values | {"output_root": self._scratch, "goal": f"trial{len(self.trials) + 1}"}
-        return [replace(run, options=run.options | options) for run in self.runs]
+        return [
+            replace(run, options={**self.former, **run.options, **options}) for run in self.runs
+        ]
 
     def record(self, trial: Trial) -> None:
         """Keep the score, and delete the runs."""
         self.trials.append(trial)
         trials = [*map(asdict, self.trials)]
-        write_json(self._file, {"format_version": FORMAT_VERSION, "trials": trials})
+        write_json(self.file, {"format_version": FORMAT_VERSION, "trials": trials})
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def best(self, budget: int) -> Trial:

@@ -1,16 +1,14 @@
 """Search every method with one budget, on samples held out of the clients' training data."""
 
-import re
 import shutil
 import statistics
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from filelock import FileLock, Timeout
-
 from fedbench.config import RunOptions
-from fedbench.errors import InputError, RunError, listing
+from fedbench.errors import InputError, RunError, has_diverged, listing
+from fedbench.locks import locked
 from fedbench.metrics import METRICS, TARGET_METRICS
 from fedbench.runtime.console import Console, percent
 from fedbench.storage.run_folder import read_json
@@ -23,8 +21,6 @@ from fedbench.study.tables import Table
 #: Hidden, so that reports pass over it.
 FOLDER = ".tuning"
 HOLDOUT = 0.2
-#: The failures that a trial's values can cause. Any other, such as a full disk, is no score.
-_DIVERGED = re.compile(r"not finite|features do not vary|LinAlgError|infs or NaNs")
 _NEVER = 10**9
 _LOCK_PATIENCE = 3  # seconds
 
@@ -34,14 +30,9 @@ def tune(study: Study, metric: str, budget: int, console: Console) -> list[Searc
     machine = study.machine()
     root = machine.output_root / FOLDER
     by_method = _by_method(study, console)
-    lock = FileLock(root / "lock", timeout=_LOCK_PATIENCE)
     preflight([run for runs in by_method.values() for run in runs], machine, console)
     _require_defined(metric, next(iter(by_method.values()))[0])
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another process is tuning in {machine.output_root}") from None
-    try:
+    with locked(root / "lock", _LOCK_PATIENCE, f"another process is tuning in {root.parent}"):
         with closing(Runner(machine, Console(quiet=True))) as runner:
             tuner = _Tuner(runner, metric, budget, console)
             searches = {
@@ -60,8 +51,6 @@ def tune(study: Study, metric: str, budget: int, console: Console) -> list[Searc
             }
             tuner.complete(list(heads.values()))
         shutil.rmtree(root / "backbones", ignore_errors=True)
-    finally:
-        lock.release()
     return [(searches | heads)[label] for label in by_method]
 
 
@@ -135,10 +124,16 @@ class _Tuner:
             self._console.say(
                 f"{search.name}: searching {listing(search.space) or 'nothing'}{done}"
             )
+            if search.former:
+                self._console.warn(
+                    f"{search.name}'s stored search keeps the defaults that it began under "
+                    f"({listing(search.former)}). Delete {search.file} to search under today's."
+                )
             self._advance(search)
         for outcome in self._runner.outcomes():
             owner = self._search_of(outcome.run)
-            diverged = outcome.kind == "failed" and _DIVERGED.search(outcome.cause.splitlines()[0])
+            # Any other failure, such as a full disk, says nothing about the trial's values.
+            diverged = outcome.kind == "failed" and has_diverged(outcome.cause)
             if outcome.cause and not (diverged and owner):
                 raise RunError(f"{outcome.run.label}: {outcome.cause}")
             if owner:
@@ -165,8 +160,7 @@ class _Tuner:
                 continue
             runs = search.runs_of(values)
             self._open[search] = values, dict.fromkeys(runs)
-            for run in runs:
-                self._runner.add(run)
+            self._runner.add(runs)
             return
 
     def _score(self, outcomes: Sequence[Outcome]) -> float | None:

@@ -39,7 +39,5 @@ def descend(
             steps += len(batches)
             # Once a pass: reading a loss at every step would make a GPU wait for the host.
             if losses and not torch.stack(losses).isfinite().all():
-                raise RunError(
-                    "the training loss is not finite; start anew (another --goal) with a lower rate"
-                )
+                raise RunError("the training loss is not finite")
     return steps

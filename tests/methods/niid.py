@@ -6,12 +6,16 @@ from torch import nn
 
 from fedbench import Model, Samples
 from fedbench.config import options_class
+from fedbench.presets import preset_options
+from fedbench.strategies import MOON
 from fedbench.strategies.base import Exchange
 from fedbench.training.tensors import load_weights
 from tests.methods.rounds import Site, cnn, images
 from tests.methods.support import check
 
 LINEAR = {"weight": "head.weight", "bias": "head.bias"}
+#: How the code behind the golden values batches and averages.
+UPSTREAM = {"drop_last": False, "min_batch_size": 2, "optimizer_state": "reset", "skip_idle": True}
 _OPTIONS = {"epochs": "local_epochs", "lr": "local_learning_rate"}
 
 
@@ -27,10 +31,15 @@ class InOrder(Site):
 def federation(method, model, shards, store, site=Site, **options):
     """Return the strategy and its sites, each with its own share of `options`."""
 
-    def of(owner):
-        return {k: v for k, v in options.items() if k in options_class(owner).model_fields}
+    upstream = UPSTREAM | ({"momentum": 0.9} if issubclass(method, MOON) else {})
+    if method.needs_target:
+        upstream |= preset_options("feddaf", None, method.__name__)
 
-    assert of(method).keys() | of(method.client).keys() == options.keys()
+    def of(owner):
+        fields = options_class(owner).model_fields
+        return {k: v for k, v in (upstream | options).items() if k in fields}
+
+    assert of(method).keys() | of(method.client).keys() >= options.keys()
     sites = [
         site(method.client, model, s, store, k, **of(method.client)) for k, s in enumerate(shards)
     ]

@@ -104,7 +104,7 @@ def golden_site(method, given, tensors, store):
     """Return the client of a training case, on the toy model, and the server's first state."""
     model = toy_model({key: tensors[key] for key in TOY})
     train = Samples(np.array(given["x"]), np.array(given["y"]))
-    options = options_in(given, method.client)
+    options = options_in(given, method.client) | {"min_batch_size": 2}  # as upstream has it
     batch_size = len(given["rounds"][0]["passes"][0][0])
     site = Site(method.client, model, train, store, batch_size=batch_size, **options)
     return site, method(model, 1).state

@@ -15,8 +15,6 @@ from fedbench.data.npz import NpzFederation
 from fedbench.messages import Bundle, Key
 from fedbench.models.architectures import build_model
 from fedbench.randomness import derive_seed
-from fedbench.runtime.console import Console
-from fedbench.runtime.experiment import Experiment
 from fedbench.strategies.replies import Reply, average
 from fedbench.strategies.roster import Sampler
 from fedbench.training.tensors import weights_of
@@ -165,29 +163,14 @@ def test_a_client_stores_only_what_it_must(tmp_path, options, stored):
         (1, False, 0),
         (9, False, 1),
         (11, False, 1),
-        (12, False, 2),
+        (12, False, 1),
+        (13, False, 1),
+        (15, False, 2),
     ],
 )
 def test_steps_of_tiny_clients(tmp_path, n, drop_last, steps):
     upload = train_once(FedAvgClient, [0] * n, tmp_path, drop_last=drop_last)[1]
     assert upload["model"]["base.0.1.num_batches_tracked"] == steps
-
-
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"algorithm": "FedProx"}, "1, 2"),
-        ({"algorithm": "FedFA"}, "0, 1, 2"),
-        ({"algorithm": "FedAvg"}, None),
-        ({"algorithm": "FedProx", "model": "small-cnn"}, None),
-    ],
-)
-def test_a_last_batch_that_can_wreck_batchnorm_is_warned_of(options, named, tmp_path):
-    folder = npz_federation(tmp_path / "data", [11, 12, 13, 14], shape=(3, 32, 32))
-    given = {"dataset": folder, "batch_size": 10} | options
-    experiment = Experiment.load([*given.items()], Console(quiet=True))
-    said = [text for text in experiment.review(experiment.model()) if "--drop_last" in text]
-    assert [text.rpartition(": ")[2] for text in said] == ([named] if named else [])
 
 
 def test_clients_that_take_no_step_are_named(run, tmp_path, capsys):

@@ -115,8 +115,8 @@ def test_anchors_of_absent_classes_come_back_unchanged(tmp_path):
     assert same.all(1).tolist() == [False, False, True, False]
 
 
-@pytest.mark.parametrize(("n", "steps"), [(1, 0), (2, 1), (9, 1), (11, 2)])
-def test_only_a_lone_sample_takes_no_step_under_batch_norm(tmp_path, n, steps):
+@pytest.mark.parametrize(("n", "steps"), [(1, 0), (3, 0), (9, 1), (11, 1), (15, 2)])
+def test_only_a_tiny_batch_is_left_out_under_batch_norm(tmp_path, n, steps):
     site, download = cnn_site(FedFA, [0] * n, tmp_path)
     upload = site.fit(download)
     assert upload["model"]["base.0.1.num_batches_tracked"] == steps

@@ -15,7 +15,7 @@ from tests.support import detail, npz_federation, weights
 WIDTHS = [2, 3, 4]
 
 
-def plain_logits(clients, x, widths, m0=64, rho=0.1, prior=True, sigma=None):
+def plain_logits(clients, x, widths, m0=64, rho=0.1, prior=False, sigma=None):
     """Return σ, and every client's logits of x. A client is its (features, labels)."""
     features, labels = (np.concatenate(column) for column in zip(*clients, strict=True))
     classes, block = range(labels.max() + 1), np.repeat(range(len(widths)), widths)
@@ -95,7 +95,9 @@ def test_the_worked_example(tmp_path):
     np.testing.assert_allclose(metric["scales"] ** 2, [19 / 6, 38 / 6, 86 / 6])
     np.testing.assert_allclose(ours, plain_logits(clients, x, widths, m0=2)[1], 1e-9)
     # The plain formulas themselves, against logits worked out independently for other scales.
-    plain = plain_logits(clients, x, widths, m0=2, sigma=np.sqrt([2 / 3, 4 / 3, 5 / 9]))[1]
+    plain = plain_logits(
+        clients, x, widths, m0=2, prior=True, sigma=np.sqrt([2 / 3, 4 / 3, 5 / 9])
+    )[1]
     expected = [[[-10.32480, -18.57775]], [[-10.95341, -18.74242]]]
     np.testing.assert_allclose(plain, expected, rtol=0, atol=1e-5)
 
@@ -142,7 +144,7 @@ def test_without_support_a_head_is_the_shared_one(clients, x, tmp_path):
     shared = plain_logits([*clients, nobody], x, WIDTHS)[1][-1]
     np.testing.assert_allclose(fitted(clients, x, tmp_path, sasp_m0=1e12)[1], [shared] * 3, 1e-8)
     # The last client lacks classes 0 and 1.
-    logits = fitted(clients, x, tmp_path, sasp_prior=False)[1][-1] - np.log(3)
+    logits = fitted(clients, x, tmp_path)[1][-1]
     assert np.isclose(logits, shared).all(0).tolist() == [True, True, False]
 
 

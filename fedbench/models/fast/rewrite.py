@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,36 +12,49 @@ from fedbench.models.fast.conv import LiveConv2d, gains, is_plain, taps_of
 from fedbench.models.fast.norm import FusedNorm
 from fedbench.models.model import Model, trace
 
+#: Channels-last maps, convolutions cut to their live taps, our BatchNorm kernel, whole chains of
+#: layers in one call, and for evaluation BatchNorm folded into the convolution before it.
+REWRITES = ("layout", "taps", "norm", "chains", "folding")
 
-def accelerate(model: Model, input_shape: tuple[int, ...], *, crop: bool = True) -> Model:
+
+def accelerate(
+    model: Model, input_shape: tuple[int, ...], *, crop: bool = True, without: Collection[str] = ()
+) -> Model:
     """Return a copy of `model` that computes the same function, and gradients, faster.
 
     Its state dict has the same keys, except that with `crop` a kernel with dead taps is cut down
-    to the live ones and followed by a scalar `dead`. It is the same on every device.
+    to the live ones and followed by a scalar `dead`. It is the same on every device. `without`
+    names those of `REWRITES` to leave out.
     """
     fast = copy.deepcopy(model)
     uses = Counter(id(weight) for _, weight in fast.named_parameters(remove_duplicate=False))
-    for name, sizes in _input_sizes(fast, input_shape).items():
+    convolutions = {} if {"layout", "taps"} <= {*without} else _input_sizes(fast, input_shape)
+    for name, sizes in convolutions.items():
         conv = fast.get_submodule(name)
         assert isinstance(conv, nn.Conv2d)
-        conv.weight.data = conv.weight.data.clone(memory_format=torch.channels_last)
-        if is_plain(conv) and len(sizes) == 1 and uses[id(conv.weight)] == 1:
+        if "layout" not in without:
+            conv.weight.data = conv.weight.data.clone(memory_format=torch.channels_last)
+        if "taps" not in without and is_plain(conv) and len(sizes) == uses[id(conv.weight)] == 1:
             taps = taps_of(conv, sizes.pop())
             if gains(conv, taps):
                 fast.set_submodule(name, LiveConv2d(conv, taps, crop=crop))
-    for layer in fast.modules():
+    for layer in fast.modules() if "norm" not in without else ():
         if type(layer) is nn.BatchNorm2d and layer.affine and layer.track_running_stats:
             layer.__class__ = FusedNorm
-        elif (
-            f"{type(layer).__module__}.{type(layer).__name__}" == "torchvision.models.resnet.ResNet"
-        ):
+    if "chains" not in without:
+        _run_as_chains(fast)
+    return fast
+
+
+def _run_as_chains(model: Model) -> None:
+    for layer in model.modules():
+        if f"{type(layer).__module__}.{type(layer).__name__}" == "torchvision.models.resnet.ResNet":
             from fedbench.models.fast.resnet import FastResNet  # Only now is torchvision loaded.
 
             layer.__class__ = FastResNet
-    encoder = getattr(fast.base, "encoder", fast.base)  # Before a projection head.
+    encoder = getattr(model.base, "encoder", model.base)  # Before a projection head.
     if type(encoder) is nn.Sequential:
         encoder.__class__ = FastSequential
-    return fast
 
 
 def full_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

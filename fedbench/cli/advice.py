@@ -1,0 +1,40 @@
+"""What to tell the user of a command that has stopped: only what would help."""
+
+from fedbench.errors import has_diverged
+
+#: The commands that have --resume, and those that go on by themselves when they are repeated.
+_RESUMING, _REPEATING = ("run", "niid", "adapt", "serve"), ("sweep", "tune")
+
+
+def after_interrupt(command: str) -> str:
+    """Say how to go on, if the command can."""
+    if command in _RESUMING:
+        return "The same command with --resume continues the run."
+    return "The same command continues it." if command in _REPEATING else ""
+
+
+def after_failure(command: str, cause: str) -> str:
+    """Say what to do about a `RunError`. A run repeats to the bit, and so do its own faults."""
+    if command in _REPEATING:
+        causes = cause.splitlines()[1:] if command == "sweep" else []
+        own = [line for line in causes if "its backbone" not in line]
+        if own and all(map(has_diverged, own)):
+            return "Training diverged, as it would again. Give these runs a lower learning rate."
+        return "Once the cause is mended, the same command continues what is left."
+    if command not in _RESUMING:
+        return ""
+    if has_diverged(cause):
+        return "Training diverged. Start anew, with a lower learning rate and another --goal."
+    if "--fast_path false" in cause:
+        return "That changes the rounding, so the run starts anew: give it another --goal."
+    if "view size is not compatible" in cause:
+        return (
+            "The fast path stores weights and maps channels-last. Use .reshape in place of .view, "
+            "or start anew with --fast_path false and another --goal."
+        )
+    if "Traceback (most recent call last)" in cause:
+        return (
+            "If the cause lay outside your code and options, --resume continues the run. A run "
+            "that has trained under other code does not resume: give the next another --goal."
+        )
+    return "The run has stopped; with the same options, --resume continues it."

@@ -1,0 +1,1 @@
+"""Tell one version of a user's own code from another."""

@@ -1,0 +1,46 @@
+"""The libraries and the hardware that the last bits of a result depend on, and their changes."""
+
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+import fedbench
+from fedbench.models.fast import native
+from fedbench.storage.run_folder import RunFolder
+
+_LIBRARIES = {name: name for name in ("torch", "torchvision", "numpy", "scipy", "flwr")}
+_LIBRARIES["sklearn"] = "scikit-learn"
+
+
+def environment(gpu: str) -> dict[str, str]:
+    """Describe this process, which computes on the GPU of that name, or else on its CPU."""
+    return {
+        "fedbench_version": fedbench.__version__,
+        "python_version": platform.python_version(),
+        **{f"{key}_version": version(name) for key, name in _LIBRARIES.items()},
+        "device_name": gpu or f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "cpu_kernels": "native" if not gpu and native.library() else "PyTorch's",
+    }
+
+
+def note_environment(folder: RunFolder, now: Mapping[str, Any]) -> dict[str, Any]:
+    """Record in config.json how `now` differs from what the run began under, and return that.
+
+    `now` holds entries of `environment`, and in a deployment `node_environments`.
+    """
+    stored = folder.stored_config()
+    then = _by_name(stored)
+    other = {key: value for key, value in _by_name(now).items() if then.get(key, value) != value}
+    if other and other not in (earlier := stored.get("later_environments", [])):
+        folder.record({"later_environments": [*earlier, other]})
+    return other
+
+
+def _by_name(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each node's entries names of their own. A node that was away has none."""
+    nodes = enumerate(config.get("node_environments", []))
+    theirs = {f"client {k}'s {key}": v for k, own in nodes for key, v in (own or {}).items()}
+    return {key: value for key, value in config.items() if key != "node_environments"} | theirs

@@ -1,0 +1,87 @@
+"""What a run must find out about code that is not fedbench's: its version, and what it can take."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedbench.clients.btfl import BTFLClient
+from fedbench.config import ModelOptions
+from fedbench.data.federation import Federation
+from fedbench.errors import RunError
+from fedbench.fingerprint.source import fingerprint
+from fedbench.idle import TRAINING
+from fedbench.job import Job, all_fields, fields_for, method_options
+from fedbench.models.architectures import build_model
+from fedbench.models.fast.trial import unfit_rewrites
+from fedbench.references import resolve
+from fedbench.registry import builtin_methods
+from fedbench.training.workspace import in_order
+
+_TRIAL_SAMPLES = 4
+#: What `left_out_rewrites` has found. A sweep asks the same of each of its runs.
+_tried: dict[tuple[Any, ...], tuple[str, ...]] = {}
+
+
+def code_digest(job: Job) -> str | None:
+    """Return the fingerprint of the user's method and model. None if both are built in."""
+    classes = job.method, job.method.client, *method_options(job.method)
+    definitions = [(cls.__module__, cls.__qualname__) for cls in classes]
+    for flag, reference in (("--algorithm", job.run.algorithm), ("--model", str(job.run.model))):
+        module, colon, name = reference.partition(":")
+        if colon:
+            resolve(reference, f"{flag} {reference}")
+            definitions.append((module, name))
+    return fingerprint(definitions)
+
+
+def require_code(job: Job, expected: str | None) -> None:
+    """Stop a worker that has imported another version of the user's code than its server did."""
+    # A script's own definitions reach a worker as objects, so there is no file to compare.
+    if expected and job.method.__module__ != "__main__" and code_digest(job) != expected:
+        raise RunError(
+            "this worker's copy of your method or model differs from the server's. If you edited "
+            "it after the run's program imported it, restore it, or start that program anew."
+        )
+
+
+def revision(job: Job) -> int:
+    """Return the method's revision. Raising that of a base class raises it too."""
+    return 1 + sum(vars(cls).get("revision", 1) - 1 for cls in job.method.__mro__)
+
+
+def plugin_ignores(job: Job, *, on_backbone: bool) -> list[str]:
+    """Return the options in config.json that somebody else's method is known not to read."""
+    client = job.method.client
+    names = {*client.ignores, *(all_fields(job.method).keys() - fields_for(job.method).keys())}
+    if not client.two_predictors:
+        names.add("same_predictor")
+    if on_backbone and any(client is method.client for method in builtin_methods().values()):
+        names.update(TRAINING)
+    if job.client.optimizer != "sgd" and not issubclass(client, BTFLClient):
+        names.add("momentum")
+    return sorted(names)
+
+
+def left_out_rewrites(
+    job: Job, federation: Federation, code: str | None, *, crop: bool
+) -> tuple[str, ...]:
+    """Try a user's model on a few training samples, and name the rewrites that it cannot take."""
+    if not job.run.fast_path or ":" not in str(job.run.model):
+        return ()
+    manifest = federation.manifest
+    architecture = job.run.model_dump_json(include=set(ModelOptions.model_fields))
+    if (key := (architecture, code, manifest.digest, crop)) not in _tried:
+        stock = build_model(job.run, manifest.input_shape, manifest.num_classes, seed=0)
+        _tried[key] = unfit_rewrites(stock, *_a_batch(federation), crop=crop)
+    return _tried[key]
+
+
+def _a_batch(federation: Federation) -> tuple[torch.Tensor, ...]:
+    manifest = federation.manifest
+    if federation.stored is None:  # A deployment's server has no samples.
+        random = torch.Generator().manual_seed(0)
+        x = torch.rand(_TRIAL_SAMPLES, *manifest.input_shape, generator=random)
+        return x, torch.arange(_TRIAL_SAMPLES) % manifest.num_classes
+    largest = int(np.sum(manifest.train_counts, axis=1).argmax())
+    return next(in_order(federation.shard(largest, "train"), torch.zeros(()), _TRIAL_SAMPLES))

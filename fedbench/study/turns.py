@@ -1,0 +1,60 @@
+"""Sweeps in one output root run side by side, unless they share a run. Then the later one waits."""
+
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from fedbench.errors import InputError
+from fedbench.files import write_json
+from fedbench.locks import BusyError, locked
+from fedbench.storage.run_folder import read_json
+
+#: Hidden, so that reports pass over it. Each live sweep has a list of its runs there, and a lock.
+_FOLDER = ".sweeps"
+
+
+@contextmanager
+def taking_turns(root: Path, runs: Collection[str], say: Callable[[str], None]) -> Iterator[None]:
+    """Wait until no other sweep has any of these runs, and keep later ones from them."""
+    folder = root / _FOLDER
+    own = folder / f"{uuid.uuid4().hex}.json"
+    with ExitStack() as stack:
+        stack.callback(_forget, own)
+        while True:
+            with locked(folder / "lock"):
+                if (rival := _rival(folder, runs)) is None:
+                    stack.enter_context(locked(_lock_of(own)))
+                    write_json(own, {"runs": [*runs]})
+                    break
+            say(f"Another sweep has some of these runs in {root}. Waiting for it to end.")
+            with locked(_lock_of(rival)):
+                pass
+            _forget(rival)
+        yield
+
+
+def _rival(folder: Path, runs: Collection[str]) -> Path | None:
+    """Return the list of a live sweep that has one of `runs`. Forget those that have died."""
+    for entry in sorted(folder.glob("*.json")):
+        try:
+            theirs = read_json(entry)["runs"]
+        except InputError:  # That sweep has just ended.
+            continue
+        if {*runs} & {*theirs}:
+            try:
+                with locked(_lock_of(entry), patience=0):
+                    pass
+            except BusyError:
+                return entry
+            _forget(entry)
+    return None
+
+
+def _forget(entry: Path) -> None:
+    entry.unlink(missing_ok=True)
+    _lock_of(entry).unlink(missing_ok=True)
+
+
+def _lock_of(entry: Path) -> Path:
+    return entry.with_suffix(".lock")
