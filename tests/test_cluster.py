@@ -1,6 +1,7 @@
 """`--ray_address` on two real Ray nodes, of which the second sees none of the first one's files."""
 
 import shutil
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import fedbench
 from fedbench import InputError
 from fedbench.contract.trials import Trials
-from fedbench.runtime.process import QUIET
+from fedbench.runtime.process import QUIET, ray_token
 from fedbench.runtime.superlink import free_port
 from tests.lab import HOST, Lab, wait_until
 from tests.plugins import notes
@@ -18,7 +19,7 @@ ADDRESS = f"{HOST}:6379"
 
 
 @contextmanager
-def cluster(folder, cpus):
+def cluster(folder, cpus, **variables):
     """Yield the lab, a folder that only the head sees, and the second node's process."""
     (private := folder / "private").mkdir()
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -31,7 +32,7 @@ def cluster(folder, cpus):
             lab.shell(machine, "mkdir -p /tmp/ray && mount -t tmpfs none /tmp/ray")
             own = [f"--node-ip-address={address}", f"--num-cpus={cpus[machine]}", *roles[machine]]
             start = ["ray", "start", "--block", "--object-store-memory=200000000", *own]
-            node = lab.start(machine, *start, PYTHONUNBUFFERED=1, **switches)
+            node = lab.start(machine, *start, PYTHONUNBUFFERED=1, **switches | variables)
             node.wait_for("Ray runtime started")
         yield lab, private, node
 
@@ -59,6 +60,26 @@ def test_workers_elsewhere_get_the_data_and_the_users_own_method(tmp_path, monke
         assert greedy.wait() == 2
         assert "Ray has 2 CPUs, too few for --workers 3" in greedy.output
     assert_same_run(the_run(options), fedbench.run(**options, goal="inline").path)
+
+
+@pytest.mark.slow
+@pytest.mark.deployment
+def test_a_cluster_with_a_token_is_joined_with_the_users_own(tmp_path):
+    token = ray_token()
+    with cluster(tmp_path, cpus=(0, 1), **token) as (lab, private, _):
+        options = Trials("FedAvg", private, {}).options()
+        refused = start(lab, options)
+        assert refused.wait() == 2, refused.output
+        assert "set RAY_AUTH_MODE=token" in refused.output
+        # Its own Ray comes first, and must leave neither its token nor its loopback behind.
+        script = (
+            "import sys; from fedbench.cli.main import main; line = ['run', *sys.argv[1:]]; "
+            f"sys.exit(main([*line, '--goal=own']) or main([*line, '--ray_address={ADDRESS}']))"
+        )
+        line = flags(options | {"runtime": "ray", "workers": 1})
+        started = lab.start(0, sys.executable, "-c", script, *line, **token)
+        assert started.wait() == 0, started.output
+    assert_same_run(*options["output_root"].glob("*/*/*"))
 
 
 @pytest.mark.slow

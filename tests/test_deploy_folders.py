@@ -72,6 +72,16 @@ def test_each_folder_holds_its_own_and_no_more(deploy, dataset):
     assert store.build_server_verifier(x509.DNSName("fl.example.org")).verify(server, [])
 
 
+def test_other_clients_test_samples_are_handed_out_only_on_request(deploy, fedbench, tmp_path):
+    x = np.random.default_rng(0).normal(size=(120, 3))
+    np.savez(raw := tmp_path / "raw.npz", x=x, y=np.arange(120) % 2)
+    recipe = ["--num_clients", 2, "--partition", "iid", "--global_test", "pooled"]
+    fedbench("prepare", raw, "--out", pooled := tmp_path / "pooled", *recipe)
+    assert "every node would get a copy" in deploy("--dataset", pooled, refused=True)
+    assert not (tmp_path / "out").exists()
+    assert (deploy("--dataset", pooled, "--share_test_samples") / "node1").exists()
+
+
 def test_keys_in_use_are_never_replaced(deploy):
     before = (key := deploy() / "node0/node.key").read_bytes()
     assert "may hold keys that are in use" in deploy(refused=True)

@@ -18,6 +18,7 @@ from fedbench.runtime.resources import Allocation, usable_cores
 from fedbench.strategies import FedAvg
 from tests.devices import pretend_accelerator
 from tests.plugins import notes
+from tests.test_private_ray import ray_answers
 
 
 @pytest.mark.parametrize(
@@ -81,12 +82,15 @@ def test_device_id_counts_among_the_visible_gpus(monkeypatch):
         Allocation.of(RunOptions(device_id="3"))
 
 
-def test_ray_spreads_workers_over_the_allotted_gpus(options):
+def test_ray_spreads_workers_over_the_allotted_gpus_and_refuses_strangers(options):
     experiment = Experiment.load([*options.items()], Console())
     allocation = Allocation("cpu", cores=2, gpus=("3", "5"))
     with private_ray(4, allocation.gpus, store_bytes=0):
+        import ray
+
         from fedbench.runtime.ray_transport import RayTransport
 
+        assert not ray_answers(ray.get_runtime_context().gcs_address)  # It wants its token.
         with closing(
             RayTransport(experiment, experiment.model(), allocation, workers=4)
         ) as transport:

@@ -6,6 +6,7 @@ from fedbench.arguments import Parser
 from fedbench.config import AbsolutePath, Options, option
 from fedbench.data.locate import open_dataset
 from fedbench.deploy.write import COMMANDS, write_deployment
+from fedbench.errors import InputError
 
 
 class DeployOptions(Options):
@@ -24,6 +25,9 @@ class DeployOptions(Options):
         None, "write so many nodes without shards: each site prepares its own", ge=1, le=10_000
     )
     keys: AbsolutePath | None = option(None, "a folder with a <k>.pub of each site that has a key")
+    share_test_samples: bool = option(
+        False, "allow a pooled global test set, which gives every node all clients' test samples"
+    )
 
 
 def main(argv: list[str]) -> None:
@@ -32,6 +36,16 @@ def main(argv: list[str]) -> None:
     parser.add_options(DeployOptions.model_fields)
     options = DeployOptions.parse(dict(parser.read(argv).pairs))
     name, federation = open_dataset(options.dataset, options.data_root, print)
+    manifest = federation.manifest
+    # The built-in settings are public data.
+    is_private_pool = manifest.recipe.get("global_test") == "pooled" and not manifest.setting
+    if is_private_pool and not options.share_test_samples:
+        raise InputError(
+            f"the global test set of {federation.path} is pooled from its clients' own test "
+            "samples, and every node would get a copy. If the sites may see each other's test "
+            "samples, add --share_test_samples. Otherwise prepare the data with a test set that "
+            "all may see, and --global_test source."
+        )
     names, where = (name, options.dataset), (options.host, options.port)
     write_deployment(options.out, federation, names, where, options.sites, options.keys)
     print(f"Wrote {options.out}. These commands are also in its {COMMANDS}.\n")

@@ -88,7 +88,8 @@ def run_superlink(gate: type[Gate]) -> None:
                 (home / LISTENING).touch()
 
     def behind_gate(app: Any, **settings: Any) -> None:
-        Server(uvicorn.Config(gate(app, home), **settings | {"access_log": False})).run()
+        settings["access_log"] = False
+        Server(uvicorn.Config(gate(app, home), **settings)).run()
 
     uvicorn.run = behind_gate  # Flower hands its application to this function.
     flower_superlink()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fedbench.config import RunOptions
-from fedbench.errors import InputError, RunError, first_line
+from fedbench.errors import InputError, RunError
 from fedbench.runtime.keeper import Keeper
 from fedbench.runtime.process import QUIET, environment, make_scratch_home, ray_token
 from fedbench.runtime.resources import STORE_SHARE, usable_memory
@@ -60,14 +60,10 @@ def joined_ray(address: str, modules: Sequence[Path] = ()) -> Iterator[None]:
                     logging_level=logging.ERROR,
                     runtime_env={"py_modules": [*map(str, modules)]} if modules else None,
                 )
-        except ray.exceptions.AuthenticationError as error:
-            raise InputError(
-                f"--ray_address {address}: the cluster's token is needed. Set RAY_AUTH_MODE=token, "
-                f"and RAY_AUTH_TOKEN to that token. Ray says: {first_line(error)}"
-            ) from None
         except Exception as error:
             raise InputError(
-                f"--ray_address {address}: {error}\nThis machine must be a node of the cluster."
+                f"--ray_address {address}: {error}\nThis machine must be a node of the cluster. "
+                "If that has a token, set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the token."
             ) from None
         yield
 
@@ -117,7 +113,9 @@ def _is_running() -> bool:
 @contextmanager
 def _ray_under(variables: Mapping[str, str]) -> Iterator[Any]:
     """Yield Ray with these switches. Then shut it down, and give it the caller's own again."""
-    with ExitStack() as afterwards, environment(variables):
+    # Ray would leave its own debugger behind Python's `breakpoint()`.
+    kept = {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}
+    with ExitStack() as afterwards, environment({**variables, **kept}):
         try:
             import ray
         except ImportError as error:
