@@ -72,6 +72,7 @@ def test_each_folder_holds_its_own_and_no_more(deploy, dataset):
     assert store.build_server_verifier(x509.DNSName("fl.example.org")).verify(server, [])
 
 
+@pytest.mark.slow
 def test_other_clients_test_samples_are_handed_out_only_on_request(deploy, fedbench, tmp_path):
     x = np.random.default_rng(0).normal(size=(120, 3))
     np.savez(raw := tmp_path / "raw.npz", x=x, y=np.arange(120) % 2)

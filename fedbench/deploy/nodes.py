@@ -20,7 +20,7 @@ BRIEFING = "fedbench"
 RETRIES = 2
 _MOST_SENDS = 6
 #: The least and the most seconds between two looks for a reply.
-_POLL = 0.1, 2.0
+_POLL = 0.25, 2.0
 
 
 class Nodes:

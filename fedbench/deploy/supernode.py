@@ -25,7 +25,8 @@ from fedbench.runtime.keeper import Keeper
 from fedbench.runtime.process import make_scratch_home
 from fedbench.runtime.superlink import flower_environment, free_port
 
-_POLL = 0.1  # seconds
+#: Seconds between two questions to the SuperNode, which itself asks the server only every 3 s.
+_POLL = 0.25
 
 
 class SuperNode:
