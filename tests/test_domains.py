@@ -165,6 +165,7 @@ def test_a_round_is_chosen_on_validation_samples_and_never_on_test_samples(
 
     file = shutil.copytree(federation.path, tmp_path / "permuted") / "clients/3/test_y.npy"
     np.save(file, np.random.default_rng(0).permutation(np.load(file)))
+    monkeypatch.setattr(PreparedFederation, "read_digest", lambda self: self.manifest.digest)
     other = run(**same, **selecting, dataset=tmp_path / "permuted").metrics
     assert (other["selected_round"], other["target_acc"] < 0.2) == (best, True)
 

@@ -253,11 +253,15 @@ def test_a_console_that_lacks_characters(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems take only Unicode names")
-def test_names_that_the_locale_cannot_decode(prepare, tmp_path):
+@pytest.mark.slow
+def test_names_that_the_locale_cannot_decode(prepare, run, tmp_path):
     root = tmp_path / os.fsdecode(b"gr\xf6\xdfe")
     save_images(root, RANDOM.integers(256, size=(40, 4, 4), dtype=np.uint8))
     (root / "a").rename(root / os.fsdecode(b"b\xe4r"))
-    manifest = prepare(root, *IID, picture=True).manifest
+    federation = prepare(root, *IID, picture=True)
+    moved = federation.path.rename(tmp_path / os.fsdecode(b"f\xf6d"))
+    result, manifest = run(dataset=moved, model="linear", batch_size=4), federation.manifest
+    assert main(["report", str(result.path.parents[2])]) == 0
     assert (manifest.class_names, manifest.recipe["source"]) == (["b", r"b\xe4r"], r"gr\xf6\xdfe")
 
 

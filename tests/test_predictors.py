@@ -14,7 +14,7 @@ import fedbench
 from fedbench import Affine, InputError, Predictor
 from fedbench.cli.main import main
 from fedbench.data.prepared import PreparedFederation
-from fedbench.data.sources.images import common_shape, read_pictures
+from fedbench.data.sources.images import read_pictures, survey
 from fedbench.registry import builtin_methods
 from tests.support import brief, deployment, detail, npz_federation, read_json
 
@@ -131,7 +131,7 @@ def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
         picture = Image.fromarray(np.rot90(grey))
         picture.save(tmp_path / f"turned.{suffix}", exif=turned, lossless=True)
     files = sorted(tmp_path.iterdir())
-    pixels = read_pictures(files, common_shape(files, None, pytest.fail))
+    pixels = read_pictures(files, survey(files, None, pytest.fail).shape)
     np.testing.assert_array_equal(pixels, np.broadcast_to(grey, (7, 3, 8, 6)))
 
 

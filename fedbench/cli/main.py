@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from fedbench import __version__
@@ -78,12 +79,12 @@ def _escape_what_the_console_lacks() -> None:
 
 
 def _escaped(error: UnicodeError) -> tuple[str | bytes, int]:
-    """Give back the bytes of a file name that the locale could not decode, and escape the rest."""
+    """Escape characters. Under the C locale, give back the bytes that a file name came as."""
     assert isinstance(error, UnicodeEncodeError)
-    try:
-        return codecs.lookup_error("surrogateescape")(error)
-    except UnicodeError:
-        return codecs.backslashreplace_errors(error)
+    if error.encoding == "ascii":
+        with suppress(UnicodeError):
+            return codecs.lookup_error("surrogateescape")(error)
+    return codecs.backslashreplace_errors(error)
 
 
 def _where_flags_belong(command: str, message: str) -> str:

@@ -13,6 +13,7 @@ from fedbench.config import Options, option
 from fedbench.data.sources.images import image_files, is_stray
 from fedbench.data.sources.pool import TextOptions
 from fedbench.errors import InputError, listing
+from fedbench.files import readable
 from fedbench.serving.predictor import Predictor
 
 
@@ -70,12 +71,14 @@ def _labels(
     if len(predictor.input_shape) == 3:
         files = [file for path in paths for file in _images_at(path)]
         labels = predictor._predict_pictures(files, options.client, options.view).tolist()
-        yield from zip(({"file": str(file)} for file in files), labels, strict=True)
+        yield from zip(({"file": readable(str(file))} for file in files), labels, strict=True)
         return
     for path in paths:
         inputs = predictor._read_rows(path, options, warn)
         labels = predictor.predict(inputs, options.client, view=options.view).tolist()
-        yield from (({"file": str(path), "row": i + 1}, label) for i, label in enumerate(labels))
+        yield from (
+            ({"file": readable(str(path)), "row": i + 1}, label) for i, label in enumerate(labels)
+        )
 
 
 def _images_at(path: Path) -> list[Path]:

@@ -255,8 +255,8 @@ def counts_columns(cells: list[str]) -> bool:
 
 def _below(path: Path, header: Row, rows: Iterable[Row], keep_copies: bool) -> Iterator[Row]:
     width = len(header.cells)
-    # Values can be 1, 2, 3 by chance, so a header of numbers has no copies.
-    keep_copies = keep_copies or counts_columns(header.cells)
+    # A few values can be 1, 2, 3 by chance, so such a row is no copy of a header of numbers.
+    keep_copies = keep_copies or (width <= 5 and counts_columns(header.cells))
     for row in rows:
         if row.line <= header.line or (not keep_copies and row.cells[:width] == header.cells):
             continue

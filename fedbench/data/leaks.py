@@ -25,6 +25,9 @@ _MOST_VALUES = 500
 _IDENTIFIERS = {"id", "idx", "index", "uid", "uuid", "guid", "key", "pk", "rowid", "serial", "#"}
 _COUNTERS = {"row", "no", "nr", "num", "number", "sno", "record", "sample", "level 0", "unnamed"}
 
+_COUNTED = {"row", "line", "serial", "record", "sample", "case", "patient", "subject", "id", "code"}
+_COUNTED |= {"customer", "account", "order", "primary", "image", "instance"}
+
 
 def without_leaks(pool: Pool, warn: Warn) -> Pool:
     """Leave out a table's identifiers, and refuse a column that is the label.
@@ -80,9 +83,12 @@ def _is_named_identifier(name: str) -> bool:
     words = _words(name)
     if " ".join(words) in _IDENTIFIERS | _COUNTERS or name.startswith("__index_level_"):
         return True
-    # A "glycemic index" is a measurement, and "number of visits" is one too.
-    ends = (_IDENTIFIERS - {"index", "key"}) | {"no", "nr", "num", "number"}
-    return len(words) > 1 and (words[-1] in ends or words[0] in ("id", "row"))
+    if len(words) < 2:
+        return False
+    # A "glycemic index" and a "Reynolds number" are measurements, and a "case number" is not.
+    if words[-1] in ("index", "key", "num", "number", "code"):
+        return words[-2] in _COUNTED
+    return words[-1] in (*_IDENTIFIERS, "no", "nr") or words[0] == "id"
 
 
 def _identifies(name: str, values: Values, pool: Pool, *, first: bool) -> str | None:

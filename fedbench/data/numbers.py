@@ -51,9 +51,9 @@ def mostly_numbers(blocks: Iterable[list[str]], size: int) -> bool:
             numbers += len(cells) - cells.count("")
             continue
         for cell, n in Counter(cells).items():
-            if Notation.could_be_number(cell) or _INFINITE.fullmatch(cell):
+            if Notation.could_be_number(cell):
                 numbers += n
-            elif not is_missing(cell):
+            elif not (is_missing(cell) or _INFINITE.fullmatch(cell)):
                 others += n
     return numbers > others or not others
 

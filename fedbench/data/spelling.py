@@ -42,8 +42,8 @@ def folded(text: str) -> str:
 
 
 def unpunctuated(text: str) -> str:
-    """Return a tidied text without quotes, a final full stop, and `_` or `-` between words."""
-    word = re.sub(r"""^b?(['"])(.+)\1$""", r"\2", tidied(text))
+    """Return a tidied text without wide letters, quotes, a final dot, or `_` between words."""
+    word = re.sub(r"""^b?(['"])(.+)\1$""", r"\2", tidied(normalize("NFKC", text)))
     word = re.sub(r"(?<=\w)\.$", "", word)
     return re.sub(r"(?<=[^\W\d_]{2})[_-](?=[^\W\d_])|(?<=[^\W\d_])[_-](?=[^\W\d_]{2})", " ", word)
 
