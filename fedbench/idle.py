@@ -9,6 +9,13 @@ code reads is applied to the built-in methods alone.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+#: The methods that come with fedbench. One that a user adds to strategies/ is still the user's.
+SHIPPED = {
+    *("BTFL", "CCVR", "Centralized", "Fed3R", "FedAvg", "FedAvgFT", "FedCGS", "FedCOF", "FedDA"),
+    *("FedDAF", "FedDWA", "FedDrPlus", "FedETF", "FedFA", "FedGP", "FedGRC", "FedLC", "FedLog"),
+    *("FedNCM", "FedNova", "FedProx", "FedROD", "FedRep", "FedTHE", "FedVLS", "FedYoYo", "GHLDA"),
+    *("HPFL", "Local", "MOON", "SASP", "SCAFFOLD", "TargetOnly", "pFedFDA", "pFedGM"),
+}
 #: The options of local training.
 TRAINING = (
     *("local_epochs", "batch_size", "optimizer", "local_learning_rate", "momentum", "weight_decay"),
@@ -35,6 +42,9 @@ _UNREAD = {
 #: (a method, one of its options, a value): the options that this value switches off.
 _SWITCHES: dict[tuple[str, str, Any], tuple[str, ...]] = {
     ("MOON", "loss", "l2norm"): ("temperature", "model_buffer_size"),
+    ("MOON", "mu", 0): ("temperature", "model_buffer_size"),
+    ("FedGRC", "cgrl_lambda_dir", 0): ("cgrl_beta", "cgrl_temperature"),
+    ("FedGRC", "cgrl_lambda_rad", 0): ("cgrl_rmin", "cgrl_radial_eta"),
     ("pFedFDA", "local_beta", True): ("single_beta",),
     ("FedYoYo", "yoyo_kd_weight", 0): ("yoyo_kd_temp", "yoyo_warmup"),
     ("FedETF", "etf_personalization_rounds", 0): (
@@ -56,7 +66,8 @@ def idle_options(config: Mapping[str, Any]) -> dict[str, str]:
 def builtin_name(config: Mapping[str, Any]) -> str:
     """Return the name of a run's method if it is a built-in one, and otherwise ""."""
     home = str(config.get("algorithm_class", "fedbench.strategies"))
-    return str(config["algorithm"]) if home.startswith("fedbench.strategies") else ""
+    name = str(config["algorithm"])
+    return name if home.startswith("fedbench.strategies") and name in SHIPPED else ""
 
 
 def _of_the_method(config: Mapping[str, Any]) -> Iterator[_Rule]:

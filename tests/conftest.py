@@ -11,6 +11,7 @@ import fedbench
 from fedbench.runtime.process import QUIET, repeatable
 from tests.preparing import prepare  # noqa: F401 (a fixture)
 from tests.support import ROOT
+from tests.sweeping import bench, with_report  # noqa: F401 (fixtures)
 
 os.environ.update({name: value for name, value in QUIET.items() if name.startswith("FLWR")})
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

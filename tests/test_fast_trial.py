@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fedbench.runtime.process import repeatable
 from tests.support import assert_predicts_its_counts, npz_federation, read_json, weights
 
 
@@ -63,6 +64,22 @@ class UsesAKernelTwice(Plain):
 class Drops(Plain):
     def maps(self, x):
         return functional.dropout(super().maps(x), 0.5, self.training)
+
+
+class View(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+def chained(num_classes):
+    block = nn.Sequential(nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU())
+    return nn.Sequential(block, View(), nn.Linear(64 * 64, num_classes))
+
+
+def test_the_trial_has_the_runs_threads_and_so_its_kernels(data, run):
+    with repeatable(threads=2):
+        result = run(dataset=data, model=f"{__name__}:chained", batch_size=8, rounds=1)
+    assert "layout" in read_json(result.path)["left_out_rewrites"]
 
 
 @pytest.fixture(scope="module")

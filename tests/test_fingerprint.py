@@ -8,6 +8,10 @@ from itertools import count
 import pytest
 
 from fedbench.fingerprint.source import fingerprint
+from fedbench.idle import SHIPPED
+from fedbench.job import Job
+from fedbench.registry import builtin_methods
+from fedbench.runtime import own_code
 
 MAIN = '''
 """Two methods."""
@@ -27,6 +31,10 @@ class Mine:
 
 class Other:
     def loss(self, x):
+        try:
+            self.model.eval().modules()
+        except AttributeError:
+            pass
         return json.dumps(2)
 
 if __name__ == "__main__":
@@ -118,3 +126,56 @@ def test_a_notebooks_definitions_have_one_too(monkeypatch):
     )
     assert of(cell) == of(cell.replace("x):\n", "x):  # why\n").replace("Mine:", 'Mine:\n  "Doc."'))
     assert len({of(cell), of(cell.replace("+ 1", "+ 2")), of(cell.replace("W = 2", "W = 3"))}) == 3
+
+
+CELL = """
+import numpy as np
+from functools import partial
+from helpers import scale
+from torch import nn, tensor
+from torch.nn.functional import relu as act
+from fedbench.clients import FedAvgClient, private
+L, T, A, S = nn.CrossEntropyLoss(label_smoothing=0.1), tensor([1.5]), np.ones(2), {"a", "b"}
+P = partial(max, 11)
+def make(k):
+    return lambda x: k * x
+closed, SEED = make(12), 13
+class Mine(FedAvgClient):
+    @private
+    def state(self):
+        return 14
+    @property
+    def size(self):
+        return 15
+    def loss(self, x):
+        return L(act(scale(x))) + T + A + closed(x) + P(x) + len(S) + super().loss(x)
+"""
+
+
+def test_every_kind_of_global_in_a_notebook_counts(digest, monkeypatch):
+    def of(source):
+        monkeypatch.setitem(sys.modules, "__main__", module := types.ModuleType("__main__"))
+        exec(source, vars(module))
+        return fingerprint([("__main__", "Mine")])
+
+    digest()
+    edits = [("0.1", "0.2"), ("1.5", "2.5"), ("ones", "zeros"), ("relu", "gelu"), ('"b"', '"c"')]
+    edits += [(str(number), "0") for number in (11, 12, 14, 15)]
+    first = of(CELL)
+    assert [edit for edit in edits if of(CELL.replace(*edit)) == first] == []
+    assert of(CELL.replace("13", "0")) == first
+    digest("4 * x", "0 * x")
+    assert of(CELL) != first
+
+
+def test_large_real_modules_can_be_read():
+    assert fingerprint([("tests.plugins", "Faulty"), ("tests.replay_plugins", "torch")])
+    assert fingerprint([("pytest", "main"), ("psutil", "Process")])
+
+
+def test_a_method_that_a_user_adds_to_strategies_has_one(monkeypatch):
+    assert builtin_methods().keys() == SHIPPED
+    job = Job.of([("algorithm", "FedProx")])
+    assert not any(own_code.fingerprints(job).values())
+    monkeypatch.setattr(own_code, "SHIPPED", SHIPPED - {"FedProx"})
+    assert own_code.fingerprints(job)["code_sha256"]

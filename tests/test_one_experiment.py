@@ -18,7 +18,7 @@ from fedbench.runtime.console import Console
 from fedbench.strategies import FedROD
 from fedbench.study.turns import taking_turns
 from tests.support import assert_same_run, npz_federation, read_json
-from tests.test_sweep import bench, until, with_report  # noqa: F401 (fixtures)
+from tests.sweeping import until
 
 METHOD = """
 from fedbench.clients import FedAvgClient
@@ -94,7 +94,7 @@ def test_a_sweep_redoes_what_was_edited(methods, more, edit, redone, bench, save
     assert "has changed (your code)" in bench.out
     save(METHOD + MODEL)
     assert bench.sweep() == []
-    forget(bench.run(redone), "code_sha256", "method_revision")
+    forget(bench.run(redone), "code_sha256", "model_sha256", "method_revision")
     save((METHOD + MODEL).replace(*edit))
     assert bench.sweep() == []
 
@@ -106,6 +106,21 @@ def test_a_report_keeps_two_versions_apart(bench, save):
     rows = seeds_by_row(bench.folder / "single")["tiny"].to_dict()
     assert sorted(rows.values()) == [1, 2]
     assert all(label.startswith("Mine code=") and label.count("=") == 1 for label in rows)
+
+
+def test_two_versions_of_a_model_share_no_table_head_or_predictor(bench, save):
+    save(MODEL)
+    first, x = bench.single("FedAvg", model="edited:net"), np.ones((2, 6), np.float32)
+    labels = fedbench.Predictor.load(first).predict(x, 0)
+    save(MODEL.replace("input_shape[0]", "input_shape[-1]"))  # The same function.
+    assert fedbench.Predictor.load(first).predict(x, 0).equal(labels)
+    save(MODEL.replace("ReLU", "Sigmoid"))
+    bench.single("FedROD", model="edited:net")
+    assert fedbench.load_results(bench.folder / "single")["setting"].nunique() == 2
+    with pytest.raises(InputError, match="another version of the code of edited:net"):
+        bench.single("FedNCM", model="edited:net", backbone="FedAvg")
+    with pytest.raises(InputError, match="computes something else"):
+        fedbench.Predictor.load(first).predict(x, 0)
 
 
 def test_a_run_resumes_only_under_its_own_code(bench, save, monkeypatch):

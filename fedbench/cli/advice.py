@@ -29,8 +29,8 @@ def after_failure(command: str, cause: str) -> str:
         return "That changes the rounding, so the run starts anew: give it another --goal."
     if "view size is not compatible" in cause:
         return (
-            "The fast path stores weights and maps channels-last. Use .reshape in place of .view, "
-            "or start anew with --fast_path false and another --goal."
+            "The fast path stores weights and maps channels-last. Flatten them with .reshape, not "
+            ".view or parameters_to_vector, or start anew with --fast_path false and a new --goal."
         )
     if "Traceback (most recent call last)" in cause:
         return (

@@ -49,4 +49,4 @@ def main(argv: list[str]) -> None:
     names, where = (name, options.dataset), (options.host, options.port)
     write_deployment(options.out, federation, names, where, options.sites, options.keys)
     print(f"Wrote {options.out}. These commands are also in its {COMMANDS}.\n")
-    print((options.out / COMMANDS).read_text(), end="")
+    print((options.out / COMMANDS).read_text("utf-8", "surrogateescape"), end="")

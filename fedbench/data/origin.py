@@ -24,12 +24,17 @@ def files_of(source: str) -> list[Path]:
     return sorted(filter(Path.is_file, files))
 
 
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") and name != ".."
+
+
 def origin(source: str, options: SourceOptions, recipe: Recipe) -> str:
     """Digest a source's content and all that says how it is read and dealt, except the seed."""
     digest = Digest()
     for named in (source, str(options.test_source or "")):
-        files = [file for file in files_of(named) if not file.name.startswith(".")]
-        digest.add(ascii([os.path.relpath(file, expand(named)) for file in files] or named))
+        names = {file: Path(os.path.relpath(file, expand(named))) for file in files_of(named)}
+        files = [file for file, name in names.items() if not any(map(_is_hidden, name.parts))]
+        digest.add(ascii([names[file].as_posix() for file in files] or named))
         for file in files:
             with file.open("rb") as content:
                 digest.add(hashlib.file_digest(content, "sha256").hexdigest())

@@ -16,12 +16,10 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-from fedbench.fingerprint.bytecode import describe_definitions
+from fedbench.fingerprint.memory import Description
 
 #: A run records their versions instead.
 _LIBRARIES = {"fedbench", "flwr", "torch", "torchvision", "numpy", *sys.stdlib_module_names}
-#: With one of these, a module can reach a definition without naming it.
-_DYNAMIC = {"globals", "vars", "eval", "exec", "modules", "__subclasses__"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
@@ -36,15 +34,18 @@ class _Source:
 _imported: dict[str, tuple[object, _Source]] = {}
 
 
-def fingerprint(definitions: Iterable[tuple[str, str]]) -> str | None:
-    """Digest these (module, name) and the user's code that they use. None if there is none."""
+def fingerprint(definitions: Iterable[tuple[str, str]], *, ours_too: bool = False) -> str | None:
+    """Digest these (module, name) and the user's code that they use. None if there is none.
+
+    With `ours_too`, these very modules count even if they lie in fedbench's own folders.
+    """
     roots = defaultdict[str, set[str]](set)
     for module, name in definitions:
-        if _package(module) not in _LIBRARIES:
+        if _package(module) not in _LIBRARIES or (ours_too and _package(module) == "fedbench"):
             roots[module].add(name.partition(".")[0])
     if not roots:
         return None
-    packages = {*map(_package, roots)}
+    own = {module if _package(module) in _LIBRARIES else _package(module) for module in roots}
     parts: dict[str, list[Any]] = {}
     # Each module with the names that are used of it. None stands for all of them.
     waiting: list[tuple[str, set[str] | None]] = [*roots.items()]
@@ -56,12 +57,15 @@ def fingerprint(definitions: Iterable[tuple[str, str]]) -> str | None:
                 continue
             names = None if names is None else names | before
         used[module] = names
-        if source := _source(module, packages):
-            statements = _reachable(source, names, packages)
+        if module != "__main__" and (source := _source(module, own)):
+            statements = _reachable(source, names, own)
             parts[module] = _canonical(statements)
             waiting += (found for node in statements for found in _imports(node, source.spec))
-        elif module in roots:  # As in a notebook, which has no file.
-            parts[module] = describe_definitions(vars(sys.modules[module]), roots[module])
+        elif module in roots:
+            described = Description(sys.modules[module], roots[module])
+            parts[module] = sorted(described.parts.items())
+            for other, its in described.elsewhere:
+                waiting.append((other, {its.partition(".")[0]} if its else None))
     return hashlib.sha256(ascii(sorted(p for p in parts.items() if p[1])).encode()).hexdigest()
 
 
@@ -69,12 +73,13 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _source(module: str, packages: set[str]) -> _Source | None:
-    """Read a module, if it is the user's own: in one of `packages`, or not installed."""
-    if _package(module) in _LIBRARIES or not (spec := _spec(module)):
+def _source(module: str, own: set[str]) -> _Source | None:
+    """Read a module, if it is the user's: it or its package is in `own`, or it is not installed."""
+    named = bool({module, _package(module)} & own)
+    if not module or (not named and _package(module) in _LIBRARIES) or not (spec := _spec(module)):
         return None
     file = Path(spec.origin or "")
-    if file.suffix != ".py" or (_package(module) not in packages and _is_installed(file)):
+    if file.suffix != ".py" or (not named and _is_installed(file)):
         return None
     loaded = sys.modules.get(module)
     version = loaded and (loaded.__spec__ or loaded)
@@ -132,23 +137,19 @@ def _imports(statement: ast.AST, spec: ModuleSpec) -> Iterator[tuple[str, set[st
                 yield module, set()
 
 
-def _reachable(source: _Source, names: set[str] | None, packages: set[str]) -> list[ast.stmt]:
+def _reachable(source: _Source, names: set[str] | None, own: set[str]) -> list[ast.stmt]:
     """Leave out the definitions and imports that `names` do not need, such as another method's."""
-    body = [node for node in source.statements if not _is_text(node)]
-    if names is None or any(_names(node) & _DYNAMIC for node in body):
+    body = [node for node in source.statements if not (_is_text(node) or _is_main_block(node))]
+    if names is None or any(_is_dynamic(node) for top in body for node in ast.walk(top)):
         return body
-    main_block = [node for node in body if _is_main_block(node)]
-    nested = (node for block in main_block for node in ast.walk(block))
-    if not any(isinstance(node, _Definition) and node.name in names for node in nested):
-        body = [node for node in body if node not in main_block]
 
     def is_needed(node: ast.stmt, wanted: set[str]) -> bool:
         if isinstance(node, _Definition):  # A decorator may enter it in a registry.
             return node.name in wanted or bool(node.decorator_list)
         if isinstance(node, ast.Import | ast.ImportFrom):
             bound = {alias.asname or _package(alias.name) for alias in node.names}
-            own = (_source(module, packages) for module, _ in _imports(node, source.spec))
-            return bool(bound & {"*", *wanted}) or any(own)
+            theirs = (_source(module, own) for module, _ in _imports(node, source.spec))
+            return bool(bound & {"*", *wanted}) or any(theirs)
         return True
 
     wanted = set(names)
@@ -162,7 +163,7 @@ def _reachable(source: _Source, names: set[str] | None, packages: set[str]) -> l
 def _names(tree: ast.AST) -> set[str]:
     """Return every word that might name a definition, even in a string such as an annotation."""
     words: set[str] = set()
-    texts = {id(node.value) for node in ast.walk(tree) if _is_text(node)}  # type: ignore[attr-defined]
+    texts = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             words.add(node.id)
@@ -171,6 +172,13 @@ def _names(tree: ast.AST) -> set[str]:
         elif isinstance(node, ast.Constant) and type(node.value) is str and id(node) not in texts:
             words.add(node.value)
     return words
+
+
+def _is_dynamic(node: ast.AST) -> bool:
+    """Whether it can reach a definition without naming it. `model.eval()` cannot."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "__subclasses__" or _names(node) == {"sys", "modules"}
+    return isinstance(node, ast.Name) and node.id in ("globals", "eval", "exec")
 
 
 def _is_main_block(node: ast.stmt) -> bool:

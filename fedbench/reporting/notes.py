@@ -147,7 +147,7 @@ def unequal_options(table: Table) -> list[str]:
     def is_unequal(name: str) -> bool:
         readers = ([row for row in own if row.reads(name)] for own in by_method)
         values = {frozenset(show(row.options.get(name)) for row in own) for own in readers if own}
-        return len(values) > 1 and sum(name in row.options for row in rows) > 1
+        return len(values) > 1 and sum(any(name in r.options for r in own) for own in by_method) > 1
 
     names = {*differing_in_effect(rows)} - {"algorithm_class", "code_sha256", "method_revision"}
     return sorted(name for name in names if is_common(name) and is_unequal(name))

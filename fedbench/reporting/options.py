@@ -27,6 +27,7 @@ _INCIDENTAL = {
 #: The terms on which methods compete, with their usual values. Each combination is a table.
 CONDITIONS: dict[str, Any] = {
     "model": "ResNet18",
+    "model_sha256": None,
     "pretrained_sha256": None,
     "num_clients": None,
     "num_classes": None,
@@ -74,7 +75,7 @@ _OWN_FLAGS = {
 #: The reference's config.json does not say which methods these are.
 REFERENCE_TWO_PREDICTORS = ("FedROD", "FedTHE")
 _SHORT = {"local_learning_rate": "lr", "pretrained_sha256": "pretrained"}
-_SHORT |= {"code_sha256": "code", "method_revision": "revision"}
+_SHORT |= {"code_sha256": "code", "model_sha256": "model_code", "method_revision": "revision"}
 #: At these values an entry is left out, so that runs which are older than it share their row.
 _AS_BEFORE = UNRECORDED | {"method_revision": 1}
 

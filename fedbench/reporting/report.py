@@ -27,6 +27,13 @@ class Section:
 def remarks(results: Results, analyses: Sequence[Analysis]) -> list[str]:
     """Return what must be said of the folder as a whole."""
     found = [str(problem) for problem in results.problems]
+    runs = [run for table in results.tables for row in table.rows for run in row.runs]
+    if len({"method_revision" in run.config for run in runs if not run.is_reference}) > 1:
+        found.append(
+            "Some runs are from a release that had other defaults, and recorded no fingerprint of "
+            "your code or of a source's data. Where that puts seeds into separate rows or tables, "
+            "delete the older runs' folders, and a sweep makes them again."
+        )
     if results.could_pool:
         found.append(
             "Some seeds have a partition of their own, and so a table of their own. "

@@ -27,7 +27,7 @@ REPORT_FOLDER = "report"
 _LARGEST_FILE = 2**24  # bytes
 _NUMBERS = ("rare_class_k", "client_drop_rate", "holdout")
 #: A head competes on the terms under which its backbone was trained.
-_INHERITED = ("client_drop_rate", "pretrained_sha256")
+_INHERITED = ("client_drop_rate", "pretrained_sha256", "model_sha256")
 #: The options of built-in methods that act only once the backbone is trained.
 _AFTER_TRAINING = re.compile(r"(sasp|mms)_.*|same_predictor")
 

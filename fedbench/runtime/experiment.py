@@ -60,8 +60,7 @@ class Experiment:
     federation: Federation
     pretrained: Pretrained | None = None
     backbone: Backbone | None = None
-    #: The fingerprint of the user's own method and model, if the run has either.
-    code: str | None = None
+    code: own_code.Code = field(default_factory=dict)
     #: The rewrites of the fast path that its model cannot take.
     left_out: tuple[str, ...] = ()
     #: The defaults of an earlier release that it keeps, because it began under them.
@@ -92,7 +91,7 @@ class Experiment:
         check_data(job, federation)
         source = job.run.pretrained
         pretrained = Pretrained.open(source, console.say) if source else None
-        code = own_code.code_digest(job)
+        code = own_code.fingerprints(job)
         experiment = cls(job, name, federation, pretrained, code=code)._with_backbone()
         left_out = own_code.left_out_rewrites(job, federation, code, crop=experiment._crops)
         experiment = replace(experiment, left_out=left_out)
@@ -123,7 +122,7 @@ class Experiment:
         if run.backbone_ckpt is None:
             return self
         ours = {"data_digest": self.federation.manifest.digest, "dataset": self._dataset_name}
-        backbone = Backbone.open(run.backbone_ckpt, job.values() | ours)
+        backbone = Backbone.open(run.backbone_ckpt, job.values() | ours | {**self.code})
         if (
             self.federation.manifest.partition.startswith("inferred")
             and not backbone.knows_its_data
@@ -226,7 +225,11 @@ class Experiment:
     @property
     def former_note(self) -> str | None:
         """Say which earlier defaults the run keeps, if it keeps any."""
-        kept = " ".join(f"--{name} {str(value).lower()}" for name, value in self.former.items())
+        # Those that came later matter only where a short batch is kept.
+        shown = (
+            name for name in self.former if name not in UNRECORDED or not self.job.client.drop_last
+        )
+        kept = " ".join(f"--{name} {str(self.former[name]).lower()}" for name in shown)
         if not kept:
             return None
         return (
@@ -243,7 +246,7 @@ class Experiment:
             "backbone_source": backbone and backbone.algorithm,
             "target": manifest.target,
         }
-        if not self._is_builtin:
+        if not own_code.is_shipped(job.method):
             facts["plugin_ignores"] = own_code.plugin_ignores(job, on_backbone=bool(backbone))
         if model is not None:
             facts["has_batch_norm"] = bool(batch_norms(model))
@@ -254,7 +257,7 @@ class Experiment:
         """Return the part of config.json on which the results depend."""
         values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
         values["algorithm_class"] = self._facts()["algorithm_class"]
-        values |= {"method_revision": own_code.revision(self.job), "code_sha256": self.code}
+        values |= {"method_revision": own_code.revision(self.job), **self.code}
         if self.job.run.select == "validation":  # The best round's predictor is saved on the way.
             values["save_predictors"] = self.job.run.save_predictors
         values["data_digest"] = self.federation.manifest.digest
@@ -277,7 +280,7 @@ class Experiment:
         """
         identity = self._effective(self.folder.stored_config()) | known
         if self.starts_over():
-            unknown = [*unknown, "code_sha256"]
+            unknown = [*unknown, *self.code]
         identity = {key: value for key, value in identity.items() if key not in unknown}
         self.folder.check(identity, self._unrecorded(), resume=self.job.run.resume)
 
@@ -286,8 +289,8 @@ class Experiment:
 
         That is how a mended bug looks, and nothing is lost by beginning again.
         """
-        folder = self.folder
-        if folder.finished or folder.stored_config().get("code_sha256", self.code) == self.code:
+        folder, stored = self.folder, self.folder.stored_config()
+        if folder.finished or all(stored.get(key, now) == now for key, now in self.code.items()):
             return False
         point = folder.resume_point
         return not point.exists() or read_resume_point(point)[1].rounds_done <= 1
@@ -298,11 +301,13 @@ class Experiment:
             key: stored[key] for key in ("has_batch_norm", "idle_client_count") if key in stored
         }
         idle = idle_options(self.job.values() | self._facts() | seen)
+        if not self.backbone:  # Even a method that ignores it is put in a table by it.
+            idle.pop("client_drop_rate", None)
         return {key: value for key, value in self.identity().items() if key not in idle}
 
     def _unrecorded(self) -> dict[str, Any]:
         """Return what a run had that is older than an entry. Unknown code counts as the same."""
-        return self.defaults() | UNRECORDED | {"method_revision": 1, "code_sha256": self.code}
+        return self.defaults() | UNRECORDED | {"method_revision": 1, **self.code}
 
     def config(self, model: Model, device: str, gpu: str) -> dict[str, Any]:
         """Return config.json: every method's flags, as the reference has it, then provenance."""

@@ -1,5 +1,6 @@
 """What a run must find out about code that is not fedbench's: its version, and what it can take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,18 @@ import torch
 
 from fedbench.clients.btfl import BTFLClient
 from fedbench.config import ModelOptions
-from fedbench.data.federation import Federation
+from fedbench.data.federation import Federation, Manifest
 from fedbench.errors import RunError
 from fedbench.fingerprint.source import fingerprint
-from fedbench.idle import TRAINING
+from fedbench.idle import SHIPPED, TRAINING
 from fedbench.job import Job, all_fields, fields_for, method_options
 from fedbench.models.architectures import build_model
 from fedbench.models.fast.trial import unfit_rewrites
+from fedbench.models.signature import signature
 from fedbench.references import resolve
 from fedbench.registry import builtin_methods
+from fedbench.runtime.process import repeatable
+from fedbench.strategies.base import Strategy
 from fedbench.training.workspace import in_order
 
 _TRIAL_SAMPLES = 4
@@ -23,26 +27,53 @@ _TRIAL_SAMPLES = 4
 _tried: dict[tuple[Any, ...], tuple[str, ...]] = {}
 
 
-def code_digest(job: Job) -> str | None:
-    """Return the fingerprint of the user's method and model. None if both are built in."""
-    classes = job.method, job.method.client, *method_options(job.method)
-    definitions = [(cls.__module__, cls.__qualname__) for cls in classes]
-    for flag, reference in (("--algorithm", job.run.algorithm), ("--model", str(job.run.model))):
-        module, colon, name = reference.partition(":")
-        if colon:
-            resolve(reference, f"{flag} {reference}")
-            definitions.append((module, name))
-    return fingerprint(definitions)
+#: The fingerprints of a run's method and model, by their keys in config.json. None if built in.
+Code = Mapping[str, str | None]
 
 
-def require_code(job: Job, expected: str | None) -> None:
+def is_shipped(method: type[Strategy]) -> bool:
+    """Whether a method comes with fedbench."""
+    return method.__name__ in SHIPPED and method is builtin_methods()[method.__name__]
+
+
+def fingerprints(job: Job) -> Code:
+    """Return the fingerprints of the user's method and model."""
+    method, of_method = job.method, None
+    if not is_shipped(method):
+        classes = method, method.client, *method_options(method)
+        definitions = [(cls.__module__, cls.__qualname__) for cls in classes]
+        definitions += _named(job.run.algorithm, "--algorithm")
+        of_method = fingerprint(definitions, ours_too=method in builtin_methods().values())
+    of_model = fingerprint(_named(str(job.run.model), "--model"))
+    return {"code_sha256": of_method, "model_sha256": of_model}
+
+
+def _named(reference: str, flag: str) -> list[tuple[str, str]]:
+    """Import `package.module:name`, and return its two halves. A plain name has none."""
+    module, colon, name = reference.partition(":")
+    if colon:
+        resolve(reference, f"{flag} {reference}")
+    return [(module, name)] if colon else []
+
+
+def require_code(job: Job, expected: Code) -> None:
     """Stop a worker that has imported another version of the user's code than its server did."""
     # A script's own definitions reach a worker as objects, so there is no file to compare.
-    if expected and job.method.__module__ != "__main__" and code_digest(job) != expected:
+    if not any(expected.values()) or job.method.__module__ == "__main__":
+        return
+    if fingerprints(job) != expected:
         raise RunError(
             "this worker's copy of your method or model differs from the server's. If you edited "
             "it after the run's program imported it, restore it, or start that program anew."
         )
+
+
+def model_facts(job: Job, manifest: Manifest, code: Code) -> dict[str, Any]:
+    """Return what lets a saved predictor notice that its model's code has changed."""
+    if not code.get("model_sha256"):
+        return {}
+    stock = build_model(job.run, manifest.input_shape, manifest.num_classes, seed=0)
+    return {"model_signature": signature(stock, manifest.input_shape)}
 
 
 def revision(job: Job) -> int:
@@ -64,16 +95,17 @@ def plugin_ignores(job: Job, *, on_backbone: bool) -> list[str]:
 
 
 def left_out_rewrites(
-    job: Job, federation: Federation, code: str | None, *, crop: bool
+    job: Job, federation: Federation, code: Code, *, crop: bool
 ) -> tuple[str, ...]:
     """Try a user's model on a few training samples, and name the rewrites that it cannot take."""
     if not job.run.fast_path or ":" not in str(job.run.model):
         return ()
-    manifest = federation.manifest
+    manifest, threads = federation.manifest, job.run.threads
     architecture = job.run.model_dump_json(include=set(ModelOptions.model_fields))
-    if (key := (architecture, code, manifest.digest, crop)) not in _tried:
+    if (key := (architecture, code["model_sha256"], manifest.digest, crop, threads)) not in _tried:
         stock = build_model(job.run, manifest.input_shape, manifest.num_classes, seed=0)
-        _tried[key] = unfit_rewrites(stock, *_a_batch(federation), crop=crop)
+        with repeatable(threads, strict=False):  # The C kernels serve a single thread alone.
+            _tried[key] = unfit_rewrites(stock, *_a_batch(federation), crop=crop)
     return _tried[key]
 
 

@@ -14,6 +14,7 @@ from flwr.server.client_proxy import ClientProxy
 from fedbench.config import ModelOptions
 from fedbench.data.integrity import is_intact
 from fedbench.errors import InputError, RoundError, RunError, listing
+from fedbench.files import write_json
 from fedbench.messages import DISSIMILARITY, TRAIN, Bundle, Key
 from fedbench.metrics import reported
 from fedbench.models.model import Model
@@ -25,6 +26,7 @@ from fedbench.runtime.environment import environment, note_environment
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.journal import FACTS, Journal, data_changed
 from fedbench.runtime.notices import NoticeBoard
+from fedbench.runtime.own_code import model_facts
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.spool import Spool
 from fedbench.runtime.tracking import Tracker
@@ -95,7 +97,7 @@ class RunServer(Server):
         config = experiment.config(self._model, device, gpu) | now
         if experiment.starts_over():
             folder.resume_point.unlink(missing_ok=True)
-            folder.record({"code_sha256": experiment.code})
+            write_json(folder.config, config)
         folder.begin(config)
         if not folder.resume_point.exists():  # All of its work will be done here.
             folder.record(now)
@@ -229,7 +231,9 @@ class RunServer(Server):
         if row is not reported(self.strategy.evaluations, options.select):
             return
         facts = {key: config[key] for key in (*FACTS, *_OF_THE_RUN)}
-        facts |= self._experiment.federation.manifest.model_dump(include=_OF_THE_DATA)
+        manifest = self._experiment.federation.manifest
+        facts |= manifest.model_dump(include=_OF_THE_DATA)
+        facts |= model_facts(self._experiment.job, manifest, self._experiment.code)
         facts["architecture"] = options.model_dump(include=set(ModelOptions.model_fields))
         self._transport.announce_predictors(facts)
         writer = DeploymentWriter(self._model, folder.spool)

@@ -30,6 +30,7 @@ from fedbench.models import factories
 from fedbench.models.architectures import build_model
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model
+from fedbench.models.signature import agree, signature
 from fedbench.registry import builtin_methods
 from fedbench.runtime.process import repeatable
 from fedbench.runtime.resources import check_gpu, resolve_device
@@ -190,6 +191,12 @@ class Predictor:
 
     def _stock_model(self, position: int) -> Model:
         model = build_model(self._architecture, self.input_shape, len(self.class_names), seed=0)
+        theirs = self._stored.get("model_signature")
+        if theirs and not agree(signature(model, self.input_shape), theirs):
+            raise InputError(
+                f"{self._architecture.model} now computes something else than when {self._path} "
+                "was trained. Restore that version of its code."
+            )
         state = unsealed(self._stored["backbones"][position], self._path)
         load_checked(model.base, state, self._path, "base.")
         return model.eval()

@@ -51,6 +51,11 @@ class Backbone:
                     f"--backbone_ckpt {path} comes from a run with {key} {theirs.get(key)}, "
                     f"and this run has {ours[key]}"
                 )
+        if theirs.get("model_sha256", ours.get("model_sha256")) != ours.get("model_sha256"):
+            raise InputError(
+                f"--backbone_ckpt {path} was trained under another version of the code of "
+                f"{ours['model']}. Restore that code, or train the backbone again."
+            )
         return backbone
 
     @property

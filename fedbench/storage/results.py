@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from fedbench.files import write_bytes
+from fedbench.files import readable, write_bytes
 from fedbench.messages import Array
 from fedbench.metrics import METRICS, Evaluation, compute_metrics
 
@@ -99,7 +99,7 @@ def write_detail(
 def _identity(config: Mapping[str, Any], timestamp: str) -> dict[str, Any]:
     keys = ("algorithm", "dataset", "goal", "seed", "global_rounds", "local_epochs")
     return {"format_version": HDF5_FORMAT_VERSION, "timestamp": timestamp} | {
-        key: config[key] for key in keys
+        key: readable(config[key]) if key == "dataset" else config[key] for key in keys
     }
 
 
@@ -116,7 +116,7 @@ def _hdf5(path: Path, config: Mapping[str, Any], timestamp: str) -> Iterator[Any
             caveat=config["caveat"],
             predictor=config["predictor"],
             two_predictors=config["two_predictors"],
-            backbone_source=config["backbone_source"] or "",
+            backbone_source=readable(config["backbone_source"] or ""),
         )
         arguments = {key: value for key, value in config.items() if key != "model"}
         metadata["args_json"] = json.dumps(arguments, sort_keys=True)

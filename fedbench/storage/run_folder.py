@@ -29,12 +29,15 @@ RECORDED = {
     *("numpy_version", "flwr_version", "device_name", "cpu_kernels"),
     *("replay_used", "lanes_used", "replay_note"),
     *("scipy_version", "sklearn_version", "node_environments", "later_environments"),
-    *("method_revision", "code_sha256", "plugin_ignores", "left_out_rewrites"),
+    *("method_revision", "code_sha256", "model_sha256", "plugin_ignores", "left_out_rewrites"),
     *("has_batch_norm", "idle_client_count"),
 }
 #: The options that a config.json of the first release lacks, with the values that its run had.
 UNRECORDED: dict[str, Any] = {"min_batch_size": 2, "skip_idle": True}
-_DIGESTS = {"code_sha256": "another version of your method's or model's code"}
+_DIGESTS = {
+    "code_sha256": "another version of your method's code",
+    "model_sha256": "another version of your model's code",
+}
 _RECORDING = threading.Lock()
 
 

@@ -15,7 +15,10 @@ from fedbench.study.plan import Run
 
 #: Hidden, so that reports pass over it.
 SUPERSEDED = ".superseded"
-_IN_WORDS = {"data_digest": "its data", "code_sha256": "your code"}
+_IN_WORDS = {
+    "data_digest": "its data",
+    **dict.fromkeys(("code_sha256", "model_sha256"), "your code"),
+}
 State = Literal["new", "unfinished", "finished", "changed", "damaged", "unchecked"]
 
 

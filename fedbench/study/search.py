@@ -15,7 +15,7 @@ from fedbench.files import write_json
 from fedbench.former import changed_defaults, former_defaults
 from fedbench.job import fields_for, method_options
 from fedbench.randomness import derive_seed
-from fedbench.runtime.own_code import code_digest, revision
+from fedbench.runtime.own_code import fingerprints, revision
 from fedbench.storage.run_folder import changes, read_json
 from fedbench.study.folders import load
 from fedbench.study.plan import TRAINING, Run
@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 #: Random trials before Optuna's TPE starts to model the scores.
 _RANDOM_TRIALS = 5
 _DIGITS = 3
-_FIRST_REVISION = {"method_revision": 1}
+_FIRST_REVISION: dict[str, Any] = {"method_revision": 1}
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,23 @@ def tunable(run: Run) -> dict[str, FieldInfo]:
     return {name: f for name, f in sorted(fields.items()) if search_of(f) and name not in unread}
 
 
-def fingerprint(run: Run) -> str:
+def fingerprint(run: Run, *, with_code: bool = True) -> str:
     """Stand for all that a run's result depends on, whether or not its backbone exists yet.
 
     Options at their defaults are left out, so that a new option leaves it as it is.
     """
+    code = {**fingerprints(run.job)}
+    unremarkable = _FIRST_REVISION | ({} if with_code else code)
     if not run.backbone:
         experiment = load(run)
-        usual = experiment.defaults() | _FIRST_REVISION
+        usual = experiment.defaults() | unremarkable
         return digest({key: now for key, _, now in changes(usual, experiment.identity())})
     job, halves = run.job, (run.job.evaluation, run.job.strategy, run.job.client)
     parts = [part.model_dump(mode="json", exclude_defaults=True) for part in halves]
     own = job.run.model_dump(mode="json", include={"algorithm", "global_test", "fast_path"})
-    code = {"method_revision": revision(job), "code_sha256": code_digest(job)}
-    own |= {key: now for key, _, now in changes(_FIRST_REVISION, code)}
-    return digest([fingerprint(run.backbone), own, *parts])
+    version = {"method_revision": revision(job), **code}
+    own |= {key: now for key, _, now in changes(unremarkable, version)}
+    return digest([fingerprint(run.backbone, with_code=with_code), own, *parts])
 
 
 def _as_first_released(run: Run) -> Mapping[str, Any] | None:
@@ -101,8 +103,9 @@ class Search:
         ranges = {name: search_of(field) for name, field in self.space.items()}
         # The data's digest covers its test labels. It finds earlier trials, and steers nothing.
         key = digest([[*map(fingerprint, runs)], ranges, metric])
-        first = root / f"{runs[0].algorithm}-{key}.json"  # As the first release named it.
-        self.file = first.with_stem(f"{first.stem}-2")
+        self.file = root / f"{runs[0].algorithm}-{key}-2.json"
+        old = digest([[fingerprint(run, with_code=False) for run in runs], ranges, metric])
+        first = root / f"{runs[0].algorithm}-{old}.json"  # As the first release named it.
         #: The earlier defaults that it keeps, because its first trials had them.
         self.former: Mapping[str, Any] = {}
         if first.exists() and (former := _as_first_released(runs[0])) is not None:
