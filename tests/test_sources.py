@@ -132,11 +132,9 @@ def test_real_data_goes_from_prepare_to_a_finished_run(
     assert len(everything(federation)) == total
     model = "simple-cnn" if federation.manifest.img_size else None
     metrics = run(dataset=federation.path, model=model, rounds=1, drop_last=False).metrics
-    # With one image of most classes, nearly all are needed for training.
-    open_ended = (
-        [*METRICS][2:] if inside == "cifar-100-python" else ("client_unseen_class_acc", "u25")
+    assert all(
+        0 <= metrics[key] <= 1 for key in METRICS if key not in ("client_unseen_class_acc", "u25")
     )
-    assert all(0 <= metrics[key] <= 1 for key in METRICS if key not in open_ended)
 
 
 def test_pfllibs_incomplete_mnist_is_refused_by_name(prepare, real_data):

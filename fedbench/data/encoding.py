@@ -87,7 +87,8 @@ class Column(BaseModel):
             otherwise = positions.get("", -1) if is_missing(word := folded(text)) else -1
             return positions.get(tidied(text), any_case.get(word, otherwise))
 
-        return np.array([*map(position, values.spellings)], np.int16).take(values.codes)
+        kind = np.min_scalar_type(-1 - len(positions))
+        return np.array([*map(position, values.spellings)], kind).take(values.codes)
 
     def encode(self, coded: NDArray[Any]) -> NDArray[np.float32]:
         """Turn what `coded` gave into [n, 1] for a number, and [n, categories] for a text."""

@@ -39,7 +39,10 @@ def train_test(members: Index, train_share: float, random: Random) -> tuple[Inde
 def train_every_class(
     splits: Sequence[tuple[Index, Index]], labels: Index
 ) -> list[tuple[Index, Index]]:
-    """Move one test sample to its client's training set for each class that nobody trains on."""
+    """Move one test sample to its client's training set for each class that nobody trains on.
+
+    The splits stay as they are if that would leave no test sample at all.
+    """
     trained = np.unique(np.concatenate([np.unique(labels[train]) for train, _ in splits]))
     mended = []
     for train, test in splits:
@@ -50,7 +53,7 @@ def train_every_class(
             mended.append((np.append(train, test[moved]), np.delete(test, moved)))
         else:
             mended.append((train, test))
-    return mended
+    return mended if any(len(test) for _, test in mended) else [*splits]
 
 
 def iid(labels: Index, num_clients: int, random: Random) -> list[Index]:
