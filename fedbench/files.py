@@ -51,7 +51,8 @@ def find_encoding(path: Path, largest: int, encoding: str | None = None) -> str:
     )
     # The library can rank Windows-1252 above valid UTF-8 that has symbols, such as "≥5".
     match = next((m for m in matches if m.encoding == "utf_8"), matches.best())
-    if match is None or (not encoding and match.encoding != "utf_8" and match.chaos > 1):
+    certain = match is not None and (encoding or match.bom or match.encoding == "utf_8")
+    if match is None or (not certain and match.chaos > 1):
         tried = encoding or "UTF-8, UTF-16 or Windows-1252"
         raise InputError(f"cannot read {path}: it is not text in {tried}. {NAME_THE_ENCODING}")
     return "utf_8_sig" if match.encoding == "utf_8" and match.bom else match.encoding

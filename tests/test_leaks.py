@@ -31,6 +31,11 @@ X = RANDOM.normal(size=(N, 4)).round(3)
         ("PassengerId", RANDOM.choice(10**9, N, replace=False)),
         ("Case Number", RANDOM.choice(10**9, N, replace=False)),
         ("index", np.arange(N) % 100),
+        ("patientid", np.arange(N) ** 2),
+        ("patient_id", np.arange(N) // 3),
+        ("n", np.maximum(np.arange(N), 1)),
+        ("n", np.where(np.arange(N) == 40, np.nan, np.arange(N))),
+        ("time", np.arange(N) * 60),
         ("patient id", [f"p{min(i, N - 9)}" for i in range(N)]),
     ],
 )
@@ -63,8 +68,46 @@ def test_an_honest_column_stays(prepare, tmp_path, name, values):
     assert inputs_of(prepare(table, *IID)) == [name, "a"]
 
 
-def test_row_numbers_that_start_anew_in_each_sites_file(prepare, tmp_path):
-    for site, rows in (("north", slice(130)), ("south", slice(130, N))):
+@pytest.mark.parametrize(
+    ("name", "start", "step"), [("Year", 1700, 1), ("days", 1, 1), ("time_s", 0, 60)]
+)
+def test_a_time_at_even_steps_stays(prepare, tmp_path, name, start, step):
+    columns = {name: start + step * np.arange(N), "a": X[:, 0]}
+    table = save_table(tmp_path / "t.csv", **columns, label=np.arange(N) + 60 * NOISE > 150)
+    assert inputs_of(prepare(table, *IID)) == [name, "a"]
+
+
+@pytest.mark.parametrize("numbers", [np.arange(1001, 1061), np.delete(np.arange(62), [5, 40])])
+def test_a_small_tables_row_numbers_from_anywhere_or_with_gaps(prepare, tmp_path, numbers):
+    table = save_table(tmp_path / "t.csv", n=numbers, a=NOISE[::5], label=SORTED[::5])
+    assert inputs_of(prepare(table, *IID)) == ["a"]
+
+
+def test_a_copy_of_a_rare_label_is_refused(prepare, tmp_path):
+    rare = np.arange(N) < 8
+    table = save_table(tmp_path / "t.csv", a=NOISE, fraud=rare, label=1 * rare)
+    assert "fraud is the label" in prepare(table, *IID, refused=True)
+
+
+def test_a_passage_of_a_categorical_table_is_no_test_set(prepare, tmp_path):
+    x, y = (X > 0).astype(int), 1 * (NOISE > 0)
+    save_vectors(tmp_path, "csv", x[100:180], y[100:180], "test")
+    assert "every test sample" in prepare(save_vectors(tmp_path, "csv", x, y), *IID, refused=True)
+
+
+def test_repeats_are_dropped_whatever_the_case_of_their_words(prepare, tmp_path):
+    words = np.resize(["red", "blue"], N)
+    train = save_table(tmp_path / "train.csv", a=NOISE, c=words, label=SORTED)
+    a = np.where(np.arange(N) < 200, NOISE, X[:, 0])
+    save_table(tmp_path / "test.csv", a=a, c=np.char.upper(words), label=SORTED)
+    assert sizes(prepare(train, *IID, "--repeats", "drop"))[2] == 100
+
+
+@pytest.mark.parametrize(
+    "parts", [(slice(130), slice(130, N)), (slice(0, N, 5), slice(1, N, 5))], ids=["long", "equal"]
+)
+def test_row_numbers_that_start_anew_in_each_sites_file(prepare, tmp_path, parts):
+    for site, rows in zip(("north", "south"), parts, strict=True):
         y = SORTED[rows]
         save_table(tmp_path / f"in/{site}.csv", n=range(len(y)), a=NOISE[rows], label=y)
     assert inputs_of(prepare(tmp_path / "in", "--format", "clients")) == ["a"]

@@ -439,3 +439,56 @@ def test_a_table_takes_under_five_times_its_file(prepare, tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 5 * table.stat().st_size
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("column", "north", "south", "refused"),
+    [
+        ("c", ("M", "F"), ("male", "female"), True),
+        ("c", ("type a", "type b"), ("type_a", "type_b"), True),
+        ("label", (0, 1), ("no", "yes"), True),
+        ("c", ("Oslo", "Bergen"), ("Rome", "Bari"), False),
+        ("label", ("cat", "dog"), ("eel", "fox"), False),
+    ],
+)
+def test_sites_that_have_their_own_words(prepare, tmp_path, column, north, south, refused):
+    for site, words, shift in (("north", north, 0), ("south", south, 9)):
+        columns = {"a": A + shift, "label": Y, column: cycled(*words)}
+        save_table(tmp_path / f"in/{site}.csv", **columns)
+    source = (tmp_path / "in", "--format", "clients")
+    if refused:
+        assert "Spell them alike" in prepare(*source, refused=True)
+    prepare(*source, *(["--text_columns", column] if refused else []))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"), [("utf-16", "é狗猫"), ("shift_jis", "犬猫鳥"), ("big5", "中否是")]
+)
+def test_classes_of_one_character(prepare, tmp_path, encoding, words):
+    table = tmp_path / "t.csv"
+    pd.DataFrame({"label": cycled(*words), "a": A}).to_csv(table, index=False, encoding=encoding)
+    named = [] if encoding == "utf-16" else ["--encoding", encoding]
+    if named:
+        assert "--encoding" in prepare(table, *IID, refused=True)
+    assert prepare(table, *IID, *named).manifest.class_names == [*words]
+
+
+def test_a_bright_margin_does_not_decide_the_contrast(prepare, tmp_path):
+    for i, pixels in enumerate(np.random.default_rng(0).integers(1024, size=(24, 16, 16))):
+        pixels[0] = 2**16 - 1
+        (folder := tmp_path / "in" / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint16)).save(folder / f"{i}.png")
+    assert prepare(tmp_path / "in", *IID).manifest.pixel_range == (0, 1023)
+
+
+def test_a_split_that_is_passed_over_is_named(prepare, tmp_path):
+    for i, name in enumerate(("train.csv", "val.csv", "dev.csv", "test.tsv")):
+        save_table(tmp_path / name, a=A + 9 * i, label=Y)
+    prepare(tmp_path / "train.csv", *IID)
+    assert f"not read: {tmp_path / 'dev.csv'}, {tmp_path / 'test.tsv'}" in prepare.output.err
+
+
+def test_vectors_of_whole_numbers_go_with_vectors_of_floats(prepare, tmp_path):
+    x = np.random.default_rng(0).integers(99, size=(N, 3))
+    np.savez(tmp_path / "t.npz", x_train=x, y_train=Y, x_test=x + 0.5, y_test=Y)
+    assert sizes(prepare(tmp_path / "t.npz", *IID))[2] == N

@@ -25,7 +25,7 @@ _CELLS_IN_A_BLOCK = 2**16
 _GLUE = "\0"
 #: A word without one ASCII letter, which is how another alphabet looks in Windows-1252.
 _FOREIGN = r"[^\x00-\x7f\xa0«»„“”‘’–—…]"
-_GARBLED = re.compile(rf"(?<![A-Za-z])(?=[À-ÖØ-öø-ÿ]){_FOREIGN}{{2,}}+(?![A-Za-z])")
+_GARBLED = re.compile(rf"(?<![A-Za-z])(?=[À-ÖØ-öø-ÿŠŒŽšœžŸƒˆ˜¤¦¨¬¯¸]){_FOREIGN}{{2,}}+(?![A-Za-z])")
 NO_HEADER = (
     "seems to have no header: add one, or pass --header no, which numbers the columns from 1"
 )

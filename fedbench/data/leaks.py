@@ -27,6 +27,9 @@ _COUNTERS = {"row", "no", "nr", "num", "number", "sno", "record", "sample", "lev
 
 _COUNTED = {"row", "line", "serial", "record", "sample", "case", "patient", "subject", "id", "code"}
 _COUNTED |= {"customer", "account", "order", "primary", "image", "instance"}
+#: These are often taken at even steps, so they count the rows and are measurements all the same.
+_TIMES = {"time", "timestamp", "date", "year", "month", "week", "day", "hour", "minute", "second"}
+_TIMES |= {"age"}
 
 
 def without_leaks(pool: Pool, warn: Warn) -> Pool:
@@ -84,7 +87,7 @@ def _is_named_identifier(name: str) -> bool:
     if " ".join(words) in _IDENTIFIERS | _COUNTERS or name.startswith("__index_level_"):
         return True
     if len(words) < 2:
-        return False
+        return any(word.endswith("id") and word[:-2] in {*_COUNTED, "user"} for word in words)
     # A "glycemic index" and a "Reynolds number" are measurements, and a "case number" is not.
     if words[-1] in ("index", "key", "num", "number", "code"):
         return words[-2] in _COUNTED
@@ -101,25 +104,29 @@ def _identifies(name: str, values: Values, pool: Pool, *, first: bool) -> str | 
         return "it identifies the rows" if named and 0.9 <= share < 1 else None
     # Most columns show in their first rows that they count nothing.
     head = values[:_FEWEST_ROWS][~np.isnan(values[:_FEWEST_ROWS])]
-    if (head != head.round()).any() or (not named and len(np.unique(head)) < len(head)):
+    if (head != head.round()).any() or (not named and len(np.unique(head)) < 0.7 * len(head)):
         return None
-    x, y = values[trained], pool.y[trained]
-    if named:
-        x, y = x[~np.isnan(x)], y[~np.isnan(x)]
+    filled = trained & ~np.isnan(values)
+    if not named and filled.sum() < 0.9 * trained.sum():
+        return None
+    x, y = values[filled], pool.y[filled]
     if len(x) < _FEWEST_ROWS or not (x == np.round(x)).all():
         return None
     x = x.astype(np.float64)
     distinct, steps = len(np.unique(x)), np.diff(x)
-    if named and (distinct >= 0.9 * len(x) or (steps == 1).mean() >= 0.9):
+    in_blocks = distinct >= _FEWEST_ROWS and _sorts_the_classes(x, y)
+    if named and (distinct >= 0.9 * len(x) or (steps == 1).mean() >= 0.9 or in_blocks):
         return "it identifies the rows"
-    counts = _counts_rows(x) or (
-        # Files that were joined, or that each belong to a site, count their rows anew.
-        x[0] in (0, 1)
-        and ((steps == 1) | (x[1:] == x[0])).all()
-        and len(runs := np.diff([*np.flatnonzero(x == x[0]), len(x)])) > 1
-        and (runs.min() >= _FEWEST_ROWS and (runs.min() > 100 or len({*runs[:-1]}) > 1))
-    )
-    return "it numbers the rows" if counts and (first or _tells_the_class(x, y)) else None
+    owners = None if pool.owners is None else pool.owners[filled]
+    whole = named or len(x) == trained.sum()
+    counts = whole and (_counts_rows(x) or _counts_anew(x, owners))
+    if _TIMES.isdisjoint(word.removesuffix("s") for word in _words(name)):
+        # In a count that tells the class outright, a few rows may be lost or repeated.
+        nearly = in_blocks and (np.diff(np.sort(x)) == 1).mean() >= 0.9
+        found = nearly or (counts and (first or _tells_the_class(x, y)))
+    else:
+        found = counts and in_blocks
+    return "it numbers the rows" if found else None
 
 
 def _counts_rows(x: NDArray[Any]) -> bool:
@@ -130,6 +137,24 @@ def _counts_rows(x: NDArray[Any]) -> bool:
     if order[0] in (0, 1) and (gaps == 1).all():
         return True
     return len(x) >= _MANY_ROWS and bool(gaps.mean() <= 3 or (gaps == gaps[0]).all())
+
+
+def _counts_anew(x: NDArray[Any], owners: Index | None) -> bool:
+    """Whether whole numbers count the rows of each site, or of each of several joined files."""
+    starts = np.flatnonzero(x == x[0])
+    if x[0] not in (0, 1) or len(starts) < 2 or not ((np.diff(x) == 1) | (x[1:] == x[0])).all():
+        return False
+    if owners is not None and np.array_equal(starts[1:] - 1, np.flatnonzero(np.diff(owners))):
+        return True
+    runs = np.diff([*starts, len(x)])
+    return bool(runs.min() >= _FEWEST_ROWS and (runs.min() > 100 or len({*runs[:-1]}) > 1))
+
+
+def _sorts_the_classes(x: NDArray[Any], y: Index) -> bool:
+    """Whether each class has a range of values to itself, or on average no more than two."""
+    sizes = np.bincount(y)
+    blocks = 1 + np.count_nonzero(np.diff(y[np.argsort(x, kind="stable")]))
+    return bool(blocks <= 2 * np.count_nonzero(sizes)) and _tells_the_class(x, y)
 
 
 def _tells_the_class(x: NDArray[Any], y: Index) -> bool:
@@ -143,7 +168,7 @@ def _label_copies(table: Mapping[str, Values], pool: Pool, warn: Warn) -> list[s
     """Return the columns that are the label renamed, or that are its one-hot form together."""
     sizes = np.bincount(pool.y)
     num_classes = int(np.count_nonzero(sizes))
-    if len(pool.y) < max(_FEWEST_ROWS, 3 * num_classes) or len(pool.y) - sizes.max() < 10:
+    if len(pool.y) < max(_FEWEST_ROWS, 3 * num_classes) or len(pool.y) - sizes.max() < 5:
         return []
     copies, marks = [], dict[str, int]()
     for name, values in table.items():

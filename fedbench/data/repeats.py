@@ -13,6 +13,7 @@ from fedbench.data.encoding import Texts
 from fedbench.data.partition import Index
 from fedbench.data.samples import Inputs
 from fedbench.data.sources.pool import Pool, Warn
+from fedbench.data.spelling import folded
 from fedbench.errors import InputError
 
 #: A number for each sample that is equal only for equal inputs. It is 0 for a blank image.
@@ -67,8 +68,10 @@ class Watched:
             others = np.concatenate([train, test[~given]])
             tally, own = Tally(prints[others], pool.y[others]), test[given]
             copies = tally.copies(prints[own], pool.y[own])
-            detailed = copies.all() and _are_detailed(pool, others, prints)
-            if refusal := tally.overlap(copies, _WAYS_OUT, by_chance=not detailed):
+            copied = copies.all() and (
+                _are_detailed(pool, others, prints) or _is_excerpt(_keys(prints, pool.y), own)
+            )
+            if refusal := tally.overlap(copies, _WAYS_OUT, by_chance=not copied):
                 raise InputError(refusal)
         copies = Tally(prints[train], pool.y[train]).copies(prints[test], pool.y[test])
         if not (count := np.count_nonzero(copies)):
@@ -162,11 +165,24 @@ def _are_detailed(pool: Pool, train: Index, prints: Prints) -> bool:
     return bool(values.max() >= 0.25 * len(x) and room > 1.5 * np.log(len(distinct)))
 
 
+def _is_excerpt(keys: Prints, test: Index) -> bool:
+    """Whether the test samples are one passage of the others, in order, which is no coincidence."""
+    passage, others = keys[test].tobytes(), np.delete(keys, test).tobytes()
+    varied = len(test) >= 50 and len(np.unique(keys[test])) > 2
+    return varied and 0 <= others.find(passage) == others.rfind(passage)
+
+
+def _words(texts: Texts) -> NDArray[Any]:
+    """Number a column's values so that the spellings of one word are equal."""
+    words = texts.spellings if texts.keep_case else map(folded, texts.spellings)
+    return Texts.of(words).codes.take(texts.codes)
+
+
 def each_once(pool: Pool, warn: Warn) -> Pool:
     """Keep the first of equal samples with one label, and a training sample before a test one."""
     everything = np.arange(len(pool.y))
     if pool.table:
-        columns = [v.codes if isinstance(v, Texts) else v for v in pool.table.values()]
+        columns = [_words(v) if isinstance(v, Texts) else v for v in pool.table.values()]
         pieces = np.array_split(everything, 1 + len(everything) * len(columns) // 2**20)
         chunks: Iterable[Any] = (np.column_stack([c[at] for c in columns]) for at in pieces)
     else:

@@ -53,6 +53,23 @@ def loose(text: str) -> str:
     return folded(unpunctuated(text))
 
 
+def respelled(these: Collection[str], those: Collection[str]) -> bool:
+    """Whether two files plainly write the same values differently.
+
+    They do with 0 and 1 for no and yes, with M and F for male and female, and with `a_b` for `a b`.
+    """
+    first, second = ({folded(t) for t in texts if not is_missing(t)} for texts in (these, those))
+    if min(len(first), len(second)) < 2 or first & second:
+        return False
+    numbers = [{word.lstrip("+-").isdecimal() for word in words} for words in (first, second)]
+    short, long = sorted((first, second), key=lambda words: max(map(len, words)))
+    return (
+        numbers in ([{True}, {False}], [{False}, {True}])
+        or sorted(short) == sorted(word[0] for word in long)
+        or {*map(loose, first)} == {*map(loose, second)}
+    )
+
+
 def told_apart_by_case(counts: Mapping[str, int]) -> list[str]:
     """Return spellings whose case may carry meaning, given how often each occurs in one file.
 

@@ -90,7 +90,7 @@ def _pool(sets: list[_Set], where: Path, warn: Warn) -> Pool:
     xs = [channels_first(own.x, own.part.path) for own in sets]
     ys = [_labels(own.y, len(x), own.part.path) for x, own in zip(xs, sets, strict=True)]
     pixels = xs[0].ndim == 4 and xs[0].dtype.kind in "iu"
-    if len({(x.shape[1:], x.dtype.kind == "f") for x in xs}) > 1:
+    if len({(x.shape[1:], x.ndim == 4 and x.dtype.kind == "f") for x in xs}) > 1:
         raise InputError(
             f"{where}: the inputs differ: {listing(f'{x.dtype} {x.shape}' for x in xs)}"
         )

@@ -56,6 +56,11 @@ class Levels:
         inner_low, inner_high = self._between(0.001)
         if 0 < 8 * (inner_high - inner_low) < high - low:
             return inner_low, inner_high
+        # Nor must a margin or a caption, whose one value lies far above all the others.
+        used = np.flatnonzero(self._grey)
+        far = len(used) > 32 and 8 * (used[-2] - low) < high - low
+        if far and 10 * self._grey[high] < self._grey.sum():
+            return low, int(used[-2])
         return (low, high) if 0 < high - low < 2**15 else FULL_RANGE
 
     def check_within(self, pixel_range: tuple[int, int]) -> None:

@@ -51,6 +51,8 @@ def parts_of(file: Path, test_source: Path | None, warn: Warn) -> list[Part]:
     training set otherwise. With `test_source`, only the two named files are read.
     """
     found = companions(file)
+    if unread := _other_splits(file, [*found.values(), *filter(None, [test_source])]):
+        warn(f"these files are named like splits of {file.name}, but not read: {listing(unread)}")
     if test_source:
         if test_source.exists() and test_source.samefile(file):
             raise InputError(f"{file} cannot be its own test set")
@@ -65,6 +67,15 @@ def parts_of(file: Path, test_source: Path | None, warn: Warn) -> list[Part]:
     if found:
         warn(f"there is a test set, so {found['val']} joins the training samples")
     return [Part(file), *map(Part, found.values()), Part(test, is_test=True)]
+
+
+def _other_splits(file: Path, known: list[Path]) -> list[Path]:
+    """Find files that `companions` passes over, as dev.csv beside val.csv, or test.tsv."""
+    stem = file.name.lower().partition(".")[0]
+    words = [*_WORDS["test"], *_WORDS["val"], "eval"]
+    stems = {re.sub("train(ing)?", word, stem) for word in words} - {stem}
+    beside = (p for p in file.parent.iterdir() if p.name.lower().partition(".")[0] in stems)
+    return sorted(p for p in beside if p.is_file() and p.resolve() not in map(Path.resolve, known))
 
 
 def parts_by_site(root: Path, files: Sequence[Path], test_source: Path | None) -> list[Part]:

@@ -1,7 +1,7 @@
 """Tables: CSV files with one column of labels, and numbers or text in the others."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -17,7 +17,7 @@ from fedbench.data.partition import Index
 from fedbench.data.sources.labels import check_classes, named, with_plain_numbers
 from fedbench.data.sources.parts import Part, roles
 from fedbench.data.sources.pool import TABLE_OPTIONS, Pool, SourceOptions, Warn
-from fedbench.data.spelling import is_missing, meaningful, told_apart_by_case
+from fedbench.data.spelling import is_missing, loose, meaningful, respelled, told_apart_by_case
 from fedbench.errors import InputError, listing, suggestion
 
 LABEL_NAMES = ("label", "class", "target", "y")
@@ -151,6 +151,12 @@ def read_tables(parts: Sequence[Part], options: SourceOptions, warn: Warn) -> Po
         for name in names
     }
     y, class_names = read_labels(opened, options, warn)
+    vouched = {first.names[position(first, name)] for name in options.text_columns}
+    for name in names:
+        if name in texts - vouched:
+            _check_alike([(sheet, position(sheet, name)) for sheet in training], str)
+    if first.names[label] not in vouched:
+        _check_alike(opened[: len(training)], loose)
     is_test, owners, owner_names = roles(parts, [*map(len, sheets)])
     if options.client_column:
         if owners is not None:
@@ -169,6 +175,20 @@ def read_tables(parts: Sequence[Part], options: SourceOptions, warn: Warn) -> Po
         notations=notations,
         heeded=TABLE_OPTIONS,
     )
+
+
+def _check_alike(columns: Sequence[tuple[Sheet, int]], key: Callable[[str], str]) -> None:
+    """Refuse training files, such as those of sites, that each have their own words in a column."""
+    if len(columns) < 2:
+        return
+    ours, *others = (sorted({*map(key, {*sheet.cells(j)})}) for sheet, j in columns)
+    for (sheet, j), theirs in zip(columns[1:], others, strict=True):
+        if respelled(ours, theirs):
+            raise InputError(
+                f"in {sheet.path}, {sheet.names[j]} has {listing(map(repr, theirs), 5)}, where "
+                f"{columns[0][0].path} has {listing(map(repr, ours), 5)}. Spell them alike, or if "
+                "they are different values, name the column in --text_columns."
+            )
 
 
 def _is_numeric(sheets: Sequence[Sheet], name: str) -> bool:
