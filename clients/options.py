@@ -27,7 +27,7 @@ class ClientOptions(Options):
     )
     drop_last: bool = option(True, "leave out the incomplete last batch of a pass")
     min_batch_size: int = option(
-        4, "with BatchNorm, a last batch of fewer samples is left out in any case", ge=2
+        5, "with BatchNorm, a last batch of fewer samples is left out in any case", ge=2
     )
     augment: Literal["none", "crop", "rotate", "jitter"] = option(
         "none", "crop and flip; those and a rotation; or a resized crop, a flip and colour jitter"
@@ -71,7 +71,7 @@ class ClientOptions(Options):
         return self.batch_size if self.drop_last else self.shortest_kept(model)
 
     def shortest_kept(self, model: nn.Module) -> int:
-        """Return the fewest samples of a short batch. BatchNorm over 2 or 3 can wreck a model."""
+        """Return the fewest samples of a short batch. BatchNorm over very few can wreck a model."""
         return min(self.min_batch_size, self.batch_size) if batch_norms(model) else 1
 
     def fewest_samples(self, model: nn.Module) -> int:

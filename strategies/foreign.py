@@ -11,11 +11,16 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as FlowerStrategy
 
 from fedbench.clients.fedavg import FedAvgClient
+from fedbench.clients.options import ClientOptions
+from fedbench.config import plain_name
 from fedbench.errors import InputError, RunError, listing
 from fedbench.messages import EVALUATE, Scalar
 from fedbench.parameters import arrays_of
 from fedbench.strategies.base import Exchange, Strategy
 from fedbench.strategies.replies import Reply
+
+#: What Flower's strategies and examples call the settings of local training.
+_ON_TRAINING = {"proximal_mu", "lr", "learning_rate", "epochs", *ClientOptions.model_fields}
 
 
 class Foreign(Strategy):
@@ -53,15 +58,26 @@ class Foreign(Strategy):
         """Add our orders to the inner strategy's instructions."""
         theirs = self._inner.configure_fit(server_round, self._parameters, client_manager)
         self._round, self._chosen = server_round, [self.roster.id_of(node) for node, _ in theirs]
-        if unread := sorted({key for _, ins in theirs for key in ins.config}):
-            warnings.warn(
-                f"{type(self._inner).__name__} sends its clients {listing(unread)}, which "
-                "FedAvgClient does not read: it trains by its own options",
-                stacklevel=1,
-            )
+        self._review({key for _, ins in theirs for key, value in ins.config.items() if value})
         ours = super().configure_fit(server_round, parameters, client_manager)
         orders = {node.cid: ins.config for node, ins in ours}
         return [(n, FitIns(ins.parameters, ins.config | orders[n.cid])) for n, ins in theirs]
+
+    def _review(self, sent: set[str]) -> None:
+        """Refuse orders on how to train, since the results would pass for having followed them."""
+        name = type(self._inner).__name__
+        if orders := sorted(key for key in sent if plain_name(key) in _ON_TRAINING):
+            raise InputError(
+                f"{name} sends its clients {listing(orders)}, which FedAvgClient does not read. "
+                "Give the client its own options instead; for a proximal term, use "
+                "fedbench.strategies.FedProx."
+            )
+        if sent:
+            warnings.warn(
+                f"{name} sends its clients {listing(sorted(sent))}, which FedAvgClient does not "
+                "read: it trains by its own options",
+                stacklevel=1,
+            )
 
     def after_train(self, replies: Sequence[Reply]) -> None:
         """Let the inner strategy aggregate."""

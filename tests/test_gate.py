@@ -1,6 +1,7 @@
 """Who may ask what of a deployment's SuperLink and SuperNode, on the machine that they run on."""
 
 import asyncio
+import logging
 import ssl
 import tarfile
 import time
@@ -22,8 +23,8 @@ from fedbench.deploy.folders import NodeFolder, ServerFolder, key_file
 from fedbench.deploy.nodes import BRIEFING
 from fedbench.deploy.supernode import SuperNode
 from fedbench.files import write_json
-from fedbench.runtime.gate import SECRET
-from fedbench.runtime.superlink import free_port
+from fedbench.runtime.gate import SECRET, owners_address
+from fedbench.runtime.superlink import free_port, loopback_without_proxy
 from tests.lab import wait_until
 
 STORED = Path(__file__).with_name("stored") / "study-1.tar.xz"
@@ -125,3 +126,15 @@ def test_the_last_releases_folders_are_served_behind_the_secret(tmp_path, monkey
         monkeypatch.setattr(join, "time", SimpleNamespace(time=lambda: time.time() + 3600))
         with pytest.raises(InputError, match=r"clock is \d+ s ahead of the server's"):
             door.knock()
+
+
+def test_flowers_client_starts_under_any_no_proxy_and_logs_no_secret(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("no_proxy", "[::1],fd00::/8,lab.example")
+    (variable,) = loopback_without_proxy().values()
+    assert variable == "127.0.0.1,lab.example"
+    monkeypatch.setenv("no_proxy", variable)
+    (tmp_path / SECRET).write_text("s3cret")
+    with caplog.at_level(logging.INFO):
+        answering = httpx.MockTransport(lambda _: httpx.Response(200))
+        httpx.Client(transport=answering).get(f"http://{owners_address(tmp_path, 1)}")
+    assert "s3cret" not in caplog.text

@@ -105,11 +105,17 @@ def test_flowers_own_strategies_get_the_8_metrics(name, tmp_path):
     assert accuracy > 0.6
 
 
-def test_a_config_that_our_client_does_not_read_draws_a_warning(tmp_path):
-    inner = flower.FedProx(proximal_mu=1)
-    strategy = EvaluationStrategy(inner, model=make_model(), num_clients=CLIENTS, rounds=1)
-    with pytest.warns(UserWarning, match="FedProx sends its clients proximal_mu"):
+def test_orders_on_training_that_our_client_does_not_read_are_refused(tmp_path):
+    def run(inner):
+        strategy = EvaluationStrategy(inner, model=make_model(), num_clients=CLIENTS, rounds=1)
         serve(strategy, clients_of("FedAvg", tmp_path))
+
+    with pytest.raises(InputError, match="FedProx sends its clients proximal_mu"):
+        run(flower.FedProx(proximal_mu=1))
+    with pytest.raises(InputError, match="sends its clients local-epochs"):
+        run(flower.FedAvg(on_fit_config_fn=lambda _: {"local-epochs": 3}))
+    with pytest.warns(UserWarning, match="sends its clients server_round"):
+        run(flower.FedAvg(on_fit_config_fn=lambda t: {"server_round": t}))
 
 
 def test_what_is_missing_around_flowers_strategy_is_named():

@@ -66,7 +66,7 @@ def test_other_tools_keep_their_habits(tmp_path):
     assert habits(parse_flags([str(job), "--drop_last=true"]))[0] is True
     rates = {"FedDAF": (0.01, 0.001), "FedDWA": (0.1, 0.01), "FedGP": (0.001, 0.0001)}
     for method, expected in rates.items():
-        pairs = [*adapt.translate(adapt.AdaptOptions(), method, None).items(), ("preset", "feddaf")]
+        pairs = [*adapt.translate(adapt.AdaptOptions(), method, None).items()]
         client = Job.of(pairs).client
         assert (client.local_learning_rate, client.target_learning_rate) == expected
         assert habits(pairs)[:2] == [False, "reset"]
@@ -82,10 +82,10 @@ def test_batchnorm_never_trains_on_a_tiny_batch(algorithm, run, tmp_path, monkey
         return take(rows, index)
 
     monkeypatch.setattr(Resident, "__getitem__", watched)
-    data = npz_federation(tmp_path / "data", [2, 3, 11, 12, 13, 16])
+    data = npz_federation(tmp_path / "data", [2, 3, 11, 12, 13, 14, 15])
     given = {"algorithm": algorithm, "dataset": data, "batch_size": 10, "drop_last": False}
     run(**given, model="small-cnn", rounds=1)
-    assert sizes == {6, 10}
+    assert sizes == {5, 10}
     run(**given, model="mlp", rounds=1)
     assert {2, 3} < sizes
 

@@ -152,7 +152,7 @@ def assert_adapts_alike(runs, output_root, **flags):
     assert digest_of(runs[0]) == PreparedFederation.open(path).manifest.digest
     for run in runs:
         own = options.model_copy(update={"k": run.options.get("k", options.k)})
-        job = Job.of([*adapt.translate(own, run.algorithm, study).items(), ("preset", "feddaf")])
+        job = Job.of([*adapt.translate(own, run.algorithm, study).items()])
         assert differences(run, job) <= PLACES, run.name
 
 

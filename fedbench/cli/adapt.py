@@ -107,9 +107,9 @@ def main(argv: list[str]) -> None:
     runs: dict[tuple[str, str], Pairs] = {}
     for (path, target, study), method in product(federations, methods):
         run = translate(options, method, study)
-        goal = dialect.fingerprint(run | {key: ours.get(key) for key in ("select", "pretrained")})
-        run |= {"goal": goal, "preset": "feddaf"} | ours
-        runs[target, method] = [*run.items(), ("dataset", path)]
+        named = {key: value for key, value in run.items() if key != "preset"}  # All runs have it.
+        goal = dialect.fingerprint(named | {key: ours.get(key) for key in ("select", "pretrained")})
+        runs[target, method] = [*(run | {"goal": goal} | ours).items(), ("dataset", path)]
     for pairs in list(runs.values())[1:]:  # Not hours later, when its turn comes.
         experiment = Experiment.load(pairs, Console(quiet=checked.quiet))
         experiment.check_folder()
@@ -231,6 +231,7 @@ def translate(options: AdaptOptions, method: str, study: _Study | None) -> dict[
     projects = method in ("FedGP", "FedDA")
     run: dict[str, Any] = {
         "algorithm": method,
+        "preset": "feddaf",
         "model": options.model or ("ResNet18" if study else "ResNet9"),
         "augment": options.augment or (study and study.augment),
         "rounds": options.global_epoch,

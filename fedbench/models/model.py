@@ -77,13 +77,16 @@ class Multilayer(nn.Module):
 def trace(
     model: nn.Module, shape: Sequence[int], layers: Iterable[nn.Module]
 ) -> list[tuple[nn.Module, Any, Any]]:
-    """Run one blank input through `model`. Return each call of `layers`, its inputs and output."""
+    """Run two blank inputs through `model`, as some models cannot take one alone.
+
+    Return each call of `layers`, with its inputs and its output.
+    """
     calls: list[tuple[nn.Module, Any, Any]] = []
     with ExitStack() as stack, torch.no_grad():
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(lambda *call: calls.append(call)))
         stack.callback(model.train, model.training)
-        model.eval()(next(model.parameters()).new_zeros(1, *shape))
+        model.eval()(next(model.parameters()).new_zeros(2, *shape))
     return calls
 
 

@@ -114,13 +114,13 @@ def lane_bytes(experiment: Experiment, model: Model) -> int:
 def working_bytes(experiment: Experiment, model: Model) -> tuple[int, int, int]:
     """Estimate the memory of a client's copies of the weights, of a step and of an evaluation.
 
-    The last two follow from one blank input's way through the model.
+    The last two follow from a blank input's way through the model.
     """
     manifest, job = experiment.federation.manifest, experiment.job
     leaves = [layer for layer in model.modules() if not [*layer.children()]]
     outputs = [y for _, _, y in trace(model, manifest.input_shape, leaves)]
     sample = math.prod(manifest.input_shape) * torch.float32.itemsize
-    maps = [sample, *(y.nbytes for y in outputs if isinstance(y, Tensor))]
+    maps = [sample, *(y.nbytes // 2 for y in outputs if isinstance(y, Tensor))]
     # A step keeps every map, of up to three views; evaluation keeps a few at a time.
     step, evaluation = 3 * job.client.batch_size * sum(maps), 3 * FEATURE_BATCH * max(maps)
     return _COPIES * sum(parameter.nbytes for parameter in model.parameters()), step, evaluation

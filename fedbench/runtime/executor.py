@@ -5,12 +5,14 @@ user of the machine can read. It would also leave the start of Ray to Flower's d
 """
 
 import os
+import sys
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from queue import Queue
 
 from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.app_utils import start_parent_process_monitor
 from flwr.supercore.constant import TaskType
 from flwr.supercore.logger import mirror_output_to_queue
 from flwr.supercore.runtime import RuntimeHttpClient
@@ -24,6 +26,7 @@ _POLL = 0.1  # seconds
 
 def main() -> None:
     """Start Ray if the app is a simulation, wait for the app, and run it."""
+    start_parent_process_monitor(int(sys.argv[1]))  # It ends with its SuperLink.
     home = Path(os.environ["FLWR_HOME"])
     plan = Plan.read(home)
     address = owners_address(home, plan.port)

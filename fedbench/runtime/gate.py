@@ -6,6 +6,7 @@ because a tunnel or a proxy can make any caller look local.
 """
 
 import base64
+import logging
 import os
 import secrets
 import socket
@@ -36,6 +37,7 @@ def owners_address(home: Path, port: int) -> str:
 
     It must never be put on a command line, where every user of the machine could read it.
     """
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # At INFO it logs each request's address.
     return f"{_USER}:{(home / SECRET).read_text()}@127.0.0.1:{port}"
 
 
@@ -75,7 +77,8 @@ class Gate:
 def run_superlink(gate: type[Gate]) -> None:
     """Run `flower-superlink` behind a gate, until the process that runs its one app has ended."""
     home = Path(os.environ["FLWR_HOME"])
-    executor = subprocess.Popen([sys.executable, "-P", "-m", "fedbench.runtime.executor"])
+    command = [sys.executable, "-P", "-m", "fedbench.runtime.executor", str(os.getpid())]
+    executor = subprocess.Popen(command)
     threading.Thread(target=lambda: os._exit(executor.wait()), daemon=True).start()
 
     import uvicorn

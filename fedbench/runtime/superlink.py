@@ -49,8 +49,10 @@ def flower_environment(home: Path) -> dict[str, str]:
 
 def loopback_without_proxy() -> dict[str, str]:
     """Return the variable that adds loopback to the addresses for which no proxy is used."""
-    others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    return {"no_proxy": ",".join(filter(None, ["127.0.0.1", others]))}
+    others = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
+    # Flower's client cannot start with an IPv6 entry such as [::1] or fd00::/8.
+    kept = (host for host in others if host and "[" not in host and not {":", "/"} <= {*host})
+    return {"no_proxy": ",".join(["127.0.0.1", *kept])}
 
 
 class Plan(BaseModel):

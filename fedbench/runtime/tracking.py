@@ -100,7 +100,7 @@ def _wandb(folder: RunFolder, config: Mapping[str, Any]) -> Iterator[Log]:
     begun = f"{folder.path} {folder.config.stat().st_mtime_ns}"
     with environment({"WANDB_ERROR_REPORTING": "false"}):
         with ExitStack() as stack:
-            if beside_the_callers := wandb.run is not None:
+            if beside_the_callers := wandb.setup().most_recent_active_run is not None:
                 # In a trial of a sweep or a launch, W&B would give ours the id of the caller's run.
                 shared = wandb.setup().settings
                 for name, value in (("sweep_id", None), ("launch", False)):

@@ -164,7 +164,7 @@ def test_a_client_stores_only_what_it_must(tmp_path, options, stored):
         (9, False, 1),
         (11, False, 1),
         (12, False, 1),
-        (13, False, 1),
+        (14, False, 1),
         (15, False, 2),
     ],
 )
