@@ -21,6 +21,7 @@ from fedbench.contract.comparing import (  # noqa: F401 (for the tests)
     weights,
 )
 from fedbench.contract.trials import needs
+from fedbench.data.npz import read_npz
 from fedbench.job import fields_for
 from fedbench.messages import Bundle, Key
 from fedbench.registry import builtin_methods
@@ -33,7 +34,16 @@ FEWER |= {"flog_map_iters": 100, "pfedgm_local_epochs": 2, "pfedgm_lbfgs_rounds"
 
 
 def with_roles(algorithm, folder):
-    """Return an NPZ federation; for a method that needs a target, a copy whose client 0 is one."""
+    """Return an NPZ federation; for a method that needs a target, a copy whose client 0 is one.
+
+    FedYoYo gets a copy with values from −1 to 1.
+    """
+    if algorithm == "FedYoYo":
+        copy = folder.with_name(f"{folder.name}-pixels")
+        for file in folder.rglob("*.npz"):
+            samples = read_npz(file)
+            write_npz(copy / file.relative_to(folder), np.tanh(samples.x / 3), samples.y)
+        return copy
     if not builtin_methods()[algorithm].needs_target:
         return folder
     if not (copy := folder.with_name(f"{folder.name}-roles")).exists():

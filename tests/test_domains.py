@@ -192,7 +192,7 @@ def test_what_a_method_needs_is_checked_before_it_starts(prepare, run, options):
         run(**shifted, algorithm="FedNCM", train_backbone=True, select="validation")
     with pytest.raises(InputError, match="pFedGM builds its predictor only after the last"):
         run(**shifted, algorithm="pFedGM", select="validation")
-    with pytest.raises(InputError, match="which has 1 of size 64: lower --target_batch_size"):
+    with pytest.raises(InputError, match="which has 0 of size 64: lower --target_batch_size"):
         run(**shifted, algorithm="FedGP", target_batch_size=64)
     assert not options["output_root"].exists()
 
@@ -258,7 +258,7 @@ def test_every_run_is_checked_before_the_first_starts(domains, tmp_path, capsys)
     unused, rate, error = capsys.readouterr().err.splitlines()
     assert unused.endswith("no use for --noise")
     assert "the target's in TargetOnly" in rate
-    assert "2 or more batches" in error
+    assert "nothing would be trained: the target has 3" in error
 
 
 def test_flags_that_the_protocol_does_not_read_are_named(prepare):

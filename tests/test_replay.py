@@ -102,7 +102,7 @@ def test_every_method_passes_the_check(method, tmp_path):
     assert checks.replay(Trials(method, tmp_path, fewer(method))) is None
 
 
-@pytest.mark.parametrize(("samples", "in_python"), [(53, 2 + 2), (50, 2), (9, 4)])
+@pytest.mark.parametrize(("samples", "in_python"), [(54, 2 + 2), (50, 2), (9, 4)])
 def test_python_runs_only_for_two_steps_and_the_short_batches(
     samples, in_python, tmp_path, monkeypatch
 ):

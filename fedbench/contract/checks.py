@@ -59,6 +59,8 @@ def awkward_clients(trials: Trials) -> None:
     train, test = skewed([1, 9, 11, 10, 40, 2, 12]), [[0, 1, 2, 3, 0]] * 7
     train[2:5] = [2] * 11, [3] + [0, 1, 2] * 3, [0] * 39 + [1]
     test[1:3] = [], [3]
+    if trials.method.needs_target:  # A target that could take no step would be refused.
+        train[0], train[1] = train[1], train[0]
     # This seed samples clients 0, 1, 2 and 4, and never 3.
     more: dict[str, Any] = {"batch_size": 10, "rounds": 3, "eval_gap": 1, "seed": 40}
     more |= {"fixed_beta": 0.5} if "fixed_beta" in fields_for(trials.method) else {}

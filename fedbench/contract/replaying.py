@@ -32,7 +32,7 @@ def many_steps(trials: Trials) -> dict[str, Any]:
     # No last batch has 2 or 3 samples, on which BatchNorm can wreck a model.
     dataset = trials.data(skewed([24, 35, 19, 26, 29]), [[0, 1, 2, 3]] * 5)
     rounds = {"dataset": dataset, "rounds": 3, "eval_gap": 9, "join_ratio": 0.6}
-    return rounds | {"batch_size": 5, "local_epochs": 2, "drop_last": False}
+    return rounds | {"batch_size": 5, "local_epochs": 2, "drop_last": False, "min_batch_size": 4}
 
 
 @contextmanager

@@ -139,7 +139,10 @@ def _nobody_trains(
         remedy = f"Lower {flag}, or give --drop_last false"
     else:
         cause = f"with {flag} {options.batch_size} a step on this model needs {least}"
-        remedy = "Give the clients more samples, or take a model without BatchNorm"
+        remedy = (
+            "BatchNorm over fewer can wreck a model, so give it more samples, or take a model "
+            "without BatchNorm"
+        )
     return InputError(
         f"nothing would be trained: {who} has {samples} training samples, but {cause}. {remedy}."
     )
