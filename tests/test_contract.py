@@ -16,7 +16,7 @@ from tests.support import assert_predicts_its_counts, assert_same_run, command, 
 
 #: Only ResNet18 has dead taps, and kernels that are updated during the backward pass.
 RESNET = "FedROD/ResNet18"
-#: A shared model with private state, and a one-shot head, get real processes in `make test`.
+#: A shared model with private state, and a one-shot head. `make test` gives the first processes.
 QUICK = ("FedROD", "GHLDA")
 #: The first has its test below, and the second in test_replay.py.
 OWN_TESTS = (checks.resume, checks.replay)
@@ -25,7 +25,7 @@ every_case = pytest.mark.parametrize("method", [*builtin_methods(), RESNET])
 with_processes = pytest.mark.parametrize(
     "method",
     [
-        pytest.param(method, marks=() if method in QUICK else pytest.mark.slow)
+        pytest.param(method, marks=() if method == QUICK[0] else pytest.mark.slow)
         for method in (*builtin_methods(), RESNET)
     ],
 )
@@ -42,9 +42,18 @@ def trials(tmp_path_factory, data_root):
     return of
 
 
-@every_method
 @pytest.mark.parametrize(
-    "check", [check.__name__ for check in checks.IN_PROCESS if check not in OWN_TESTS]
+    ("check", "method"),
+    [
+        pytest.param(
+            check.__name__,
+            method,
+            marks=pytest.mark.slow if check is checks.learns and method not in QUICK else (),
+        )
+        for check in checks.IN_PROCESS
+        if check not in OWN_TESTS
+        for method in builtin_methods()
+    ],
 )
 def test_in_this_process(method, check, trials):
     getattr(checks, check)(trials(method))

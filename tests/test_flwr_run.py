@@ -43,7 +43,8 @@ def test_the_readmes_command(flwr, run, tmp_path):
     assert_same_run(folder, run(algorithm="FedROD", rounds=5, batch_size=10).path)
 
 
-@pytest.mark.parametrize("nodes", [2, pytest.param(11, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("nodes", [2, 11])
+@pytest.mark.slow
 def test_a_node_count_that_does_not_match_the_data_is_refused(flwr, options, nodes):
     output, status = flwr(flwr_run(f"num-supernodes={nodes} init-args-num-cpus=2", options))
     assert status == "finished:failed"

@@ -169,6 +169,7 @@ def test_a_head_that_rules_a_class_out_exports(finished, tmp_path, monkeypatch):
     assert 0 not in exported(run, tmp_path / "m.onnx")(images)
 
 
+@pytest.mark.slow
 def test_export_replaces_no_other_file_unasked(finished, tmp_path, capsys):
     out = tmp_path / "model.onnx"
     command = ["export", str(finished("FedROD")), "--out", str(out), "--client"]
@@ -181,6 +182,7 @@ def test_export_replaces_no_other_file_unasked(finished, tmp_path, capsys):
     assert out.read_bytes() != first
 
 
+@pytest.mark.slow
 def test_resnet18_exports_with_its_full_kernels(run, tmp_path):
     folder = npz_federation(tmp_path / "data", [10] * 3, shape=(3, 32, 32))
     path = run(dataset=folder, batch_size=10, rounds=1).path

@@ -47,6 +47,7 @@ def test_the_published_preset_gives_each_line():
         assert differences.keys() <= NOT_PRESET, line
 
 
+@pytest.mark.slow
 def test_equal_epochs_changes_the_epochs_alone():
     for line in LINES:
         if (job := job_of(line)[0]).run.backbone_ckpt:

@@ -23,7 +23,7 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-@pytest.mark.parametrize("runtime", ["ray", "flower"])
+@pytest.mark.parametrize("runtime", ["ray", pytest.param("flower", marks=pytest.mark.slow)])
 def test_a_run_listens_and_talks_on_loopback_alone(runtime, options, tmp_path):
     probe = [*ISOLATED, "strace", "-o", "/dev/null", "true"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:

@@ -55,7 +55,7 @@ def both_ways(trials, device, **options):
 @pytest.mark.parametrize(
     ("method", "variant"),
     [
-        (method, variant)
+        pytest.param(method, variant, marks=pytest.mark.slow if variant == "adam" else ())
         for method in builtin_methods()
         for variant in VARIANTS
         if method != "HPFL" and not (variant == "adam" and method in SGD_ONLY)

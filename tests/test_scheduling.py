@@ -82,6 +82,7 @@ def test_device_id_counts_among_the_visible_gpus(monkeypatch):
         Allocation.of(RunOptions(device_id="3"))
 
 
+@pytest.mark.slow
 def test_ray_spreads_workers_over_the_allotted_gpus_and_refuses_strangers(options):
     experiment = Experiment.load([*options.items()], Console())
     allocation = Allocation("cpu", cores=2, gpus=("3", "5"))
@@ -110,6 +111,7 @@ def test_a_run_pins_threads_and_puts_the_process_back(run, monkeypatch):
     assert (threads(), dict(os.environ)) == before
 
 
+@pytest.mark.slow
 def test_a_job_on_one_core_gets_one_worker(run, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")  # Another job's instance is not joined.

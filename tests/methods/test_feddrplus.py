@@ -106,6 +106,7 @@ def test_the_length_of_a_feature_does_not_matter(tmp_path):
     torch.testing.assert_close(*(loss(leaf(h), torch.arange(3), leaf(f)) for h in (f, scaled)))
 
 
+@pytest.mark.slow
 def test_clients_that_share_a_fast_model_do_not_affect_each_other_or_the_frame(tmp_path):
     shards = [images(LABELS), images([1, 2] * 6, 1)]
     together, apart = FedDrPlus(cnn(), 2), FedDrPlus(cnn(), 2)
