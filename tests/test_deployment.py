@@ -168,7 +168,8 @@ def test_a_node_that_comes_back_is_checked_again(tmp_path):
         until_it_hangs()
         nodes[1].popen.send_signal(signal.SIGTERM)
         assert nodes[1].wait() == 130
-        np.savez(raw := tmp_path / "raw.npz", x=np.ones((20, 3, 8, 8), np.float32), y=[0, 1] * 10)
+        x = np.random.default_rng(0).integers(256, size=(20, 3, 8, 8), dtype=np.uint8)
+        np.savez(raw := tmp_path / "raw.npz", x=x, y=[0, 1] * 10)
         assert main(["prepare", str(raw), "--like", str(site.nodes[1])]) == 0
         site.join(1, "--data", site.nodes[1] / "own")
         assert served.wait() == 1
@@ -190,10 +191,13 @@ def test_what_does_not_belong_is_refused_by_name(tmp_path):
 
         inputs = site.nodes[1] / "data/clients/0/train_x.npy"
         np.save(inputs, (x := np.load(inputs)) + 1)
-        assert "client 1's key: it holds the shard of another federation" in site.refusal(
-            options, 2
-        )
+        assert "node1/data is damaged" in site.refusal(options, 2)
         np.save(inputs, x)
+        kept = (data := site.nodes[1] / "data").rename(tmp_path / "kept")
+        shutil.copytree(site.nodes[0] / "data", data)
+        assert "client 1's key: it holds the shard of client 0" in site.refusal(options, 2)
+        shutil.rmtree(data)
+        kept.rename(data)
         assert not options["output_root"].exists()
 
         for fault, cause in {"nan": "not finite", "shape": "has the shape [1], not [4]"}.items():
@@ -235,8 +239,8 @@ def test_sites_bring_their_own_data_and_key_and_the_app_brings_a_method(tmp_path
         shutil.copy(ROOT / "examples/my_method.py", site.server / "app")
         for k, classes in enumerate([[0, 1], [3], [1, 2, 3]]):
             y = random.choice(classes, 40)
-            x = random.normal(size=(40, 3, 8, 8)) + y[:, None, None, None]
-            np.savez(raw := tmp_path / f"raw{k}.npz", x=x.astype(np.float32), y=y)
+            x = random.integers(160, size=(40, 3, 8, 8)) + 30 * y[:, None, None, None]
+            np.savez(raw := tmp_path / f"raw{k}.npz", x=x.astype(np.uint8), y=y)
             assert main(["prepare", str(raw), "--like", str(site.nodes[k])]) == 0
             counts += PreparedFederation.open(site.nodes[k] / "own").manifest.train_counts
             site.join(k, "--data", site.nodes[k] / "own", *["--key", keys / "2"] * (k == 2))

@@ -46,10 +46,9 @@ def test_what_is_called_idle_changes_no_result(name, tmp_path):
     second = trials.run(**changes).path
     assert read_json(second, "metrics.json") == read_json(first, "metrics.json")
     assert all(map(lambda a, b: a.equal(b), weights(first).values(), weights(second).values()))
-    assert {*fedbench.load_results(tmp_path).query("method == @name")["label"]} <= {
-        name,
-        f"FedAvg + {name}",
-    }
+    with pytest.warns(UserWarning, match="counted once"):  # So the two share a row.
+        labels = fedbench.load_results(tmp_path).query("method == @name")["label"]
+    assert {*labels} <= {name, f"FedAvg + {name}"}
 
 
 def test_the_lists_agree_with_the_code():

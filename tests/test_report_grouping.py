@@ -14,7 +14,7 @@ from fedbench.job import all_fields, fields_for
 from fedbench.registry import builtin_methods
 from fedbench.reporting.options import REFERENCE_TWO_PREDICTORS, bearing
 from fedbench.runtime.environment import environment
-from fedbench.runtime.experiment import _INCIDENTAL
+from fedbench.runtime.identity import _INCIDENTAL
 from tests.report_folders import (
     EIGHT,
     LOCAL,

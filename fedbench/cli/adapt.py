@@ -20,6 +20,7 @@ from fedbench.job import Pairs
 from fedbench.metrics import TARGET_METRICS
 from fedbench.runtime.console import Console, percent
 from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.identity import check_folder
 from fedbench.runtime.launch import launch
 
 METHODS = ("FedDAF", "FedAvg", "FedAvgFT", "FedDWA", "FedGP", "FedDA", "TargetOnly")
@@ -112,7 +113,7 @@ def main(argv: list[str]) -> None:
         runs[target, method] = [*(run | {"goal": goal} | ours).items(), ("dataset", path)]
     for pairs in list(runs.values())[1:]:  # Not hours later, when its turn comes.
         experiment = Experiment.load(pairs, Console(quiet=checked.quiet))
-        experiment.check_folder()
+        check_folder(experiment)
         experiment.review(experiment.model())
     lines = []
     for names, pairs in runs.items():

@@ -24,8 +24,8 @@ from fedbench.strategies.base import Strategy
 from fedbench.strategies.head import is_head
 
 Labels = Sequence[int]
-#: Makes the generated values, from about −3 to 6, pixels from 0 to 1.
-_WIDE = Normalisation((0.35,) * 3, (0.1,) * 3)
+#: Makes most generated values, those from −2 to 5, pixels from 0 to 1.
+_WIDE = Normalisation((0.3,) * 3, (0.14,) * 3)
 
 
 class Trials:

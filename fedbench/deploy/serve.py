@@ -15,6 +15,7 @@ from fedbench.files import write_json
 from fedbench.job import Job, Pairs
 from fedbench.runtime.console import Console
 from fedbench.runtime.flower_launch import options_for_app, submit
+from fedbench.runtime.identity import check_folder
 from fedbench.runtime.launch import RunResult, report
 from fedbench.runtime.process import environment
 from fedbench.runtime.superlink import Plan, SuperLink
@@ -29,7 +30,7 @@ def serve(server: ServerFolder, pairs: Pairs) -> RunResult:
         experiment = load_experiment(server, pairs, console, remembered(server))
         folder, options = experiment.folder, experiment.job.run
         # Until it is finished, only the nodes can tell what their data is.
-        experiment.check_folder(unknown=() if folder.finished else ["data_digest"])
+        check_folder(experiment, unknown=() if folder.finished else ["data_digest"])
         if folder.finished:
             console.say("This run is already finished.")
             return report(experiment, console)

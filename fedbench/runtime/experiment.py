@@ -1,11 +1,9 @@
 """An experiment: a job and its data, checked against each other before anything starts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-from pydantic_core import to_jsonable_python
 
 from fedbench.data.federation import Federation
 from fedbench.data.holdout import HoldoutFederation
@@ -14,7 +12,7 @@ from fedbench.data.settings import Setting, find_setting, settings
 from fedbench.errors import InputError, suggestion
 from fedbench.former import kept_defaults
 from fedbench.idle import idle_options
-from fedbench.job import Job, Pairs, all_fields
+from fedbench.job import Job, Pairs
 from fedbench.models.architectures import build_model, default_name
 from fedbench.models.fast.rewrite import accelerate
 from fedbench.models.model import Model, batch_norms
@@ -31,24 +29,11 @@ from fedbench.runtime.checks import (
     review_training,
 )
 from fedbench.runtime.console import Console
-from fedbench.runtime.environment import environment
-from fedbench.runtime.notices import EAGER
-from fedbench.storage import run_folder
 from fedbench.storage.backbone import Backbone
 from fedbench.storage.pretrained import Pretrained
-from fedbench.storage.resume import read_resume_point
-from fedbench.storage.run_folder import UNRECORDED, RunFolder, changes, run_name
+from fedbench.storage.run_folder import UNRECORDED, RunFolder, run_name
 from fedbench.strategies.evaluation import EvaluationStrategy
 from fedbench.strategies.head import HeadOptions
-
-#: Options that change no result, so a resumed run may give them anew. Data and backbones are
-#: known by their digests, not by their paths; the device, once the workers have named theirs.
-_INCIDENTAL = {
-    *("runtime", "workers", "resume", "quiet", "ckpt_every", "device", "device_id"),
-    *("algorithm", "dataset", "data_root", "output_root", "backbone_ckpt", "backbone"),
-    *("preset", "save_predictors", "pretrained", "ray_address", "track"),
-    *("min_replies", "node_timeout", "replay", "lanes"),
-}
 
 
 @dataclass(frozen=True)
@@ -103,7 +88,7 @@ class Experiment:
 
     def keeping(self, former: Mapping[str, Any]) -> "Experiment":
         """Return the experiment with those of these earlier defaults that have an effect on it."""
-        idle = idle_options(self.job.values() | dict(former) | self._facts())
+        idle = idle_options(self.job.values() | dict(former) | self.facts())
         former = {name: value for name, value in former.items() if name not in idle}
         return replace(self, job=self.job.with_values(former), former=former)
 
@@ -121,7 +106,7 @@ class Experiment:
             run = run.model_copy(update={"backbone": None, "backbone_ckpt": path})
         if run.backbone_ckpt is None:
             return self
-        ours = {"data_digest": self.federation.manifest.digest, "dataset": self._dataset_name}
+        ours = {"data_digest": self.federation.manifest.digest, "dataset": self.dataset_name}
         backbone = Backbone.open(run.backbone_ckpt, job.values() | ours | {**self.code})
         if (
             self.federation.manifest.partition.startswith("inferred")
@@ -141,7 +126,8 @@ class Experiment:
         return replace(self, job=replace(job, run=run), backbone=backbone)
 
     @property
-    def _dataset_name(self) -> str:
+    def dataset_name(self) -> str:
+        """What config.json calls the data: the reference's name for it, if it has one."""
         setting = find_setting(self.job.run.dataset)
         return (setting and setting.reference_name) or self.job.run.dataset
 
@@ -216,7 +202,7 @@ class Experiment:
             check_pixel_range(job, self.federation)
         found = [text for text in (incompleteness(manifest), self.former_note) if text]
         found += method.review(job.client)
-        idle = idle_options(job.values() | self._facts())
+        idle = idle_options(job.values() | self.facts())
         found += given_in_vain(job, idle, self._setting, self.backbone)
         if knows_sizes and not self.backbone:
             found += review_training(job, manifest, method, model)
@@ -237,7 +223,7 @@ class Experiment:
             "Delete a run's folder to make it again with today's."
         )
 
-    def _facts(self, model: Model | None = None) -> dict[str, Any]:
+    def facts(self, model: Model | None = None) -> dict[str, Any]:
         """Return what, beside the options, decides which of them have an effect."""
         job, manifest, backbone = self.job, self.federation.manifest, self.backbone
         home = "fedbench.strategies" if self._is_builtin else job.method.__module__
@@ -252,90 +238,6 @@ class Experiment:
             facts["has_batch_norm"] = bool(batch_norms(model))
             facts["idle_client_count"] = 0 if backbone else len(idle_clients(job, manifest, model))
         return facts
-
-    def identity(self) -> dict[str, Any]:
-        """Return the part of config.json on which the results depend."""
-        values = {key: v for key, v in self.job.values().items() if key not in _INCIDENTAL}
-        values["algorithm_class"] = self._facts()["algorithm_class"]
-        values |= {"method_revision": own_code.revision(self.job), **self.code}
-        if self.job.run.select == "validation":  # The best round's predictor is saved on the way.
-            values["save_predictors"] = self.job.run.save_predictors
-        values["data_digest"] = self.federation.manifest.digest
-        values["pretrained_sha256"] = self.pretrained and self.pretrained.sha256
-        return values | ({"backbone_sha256": self.backbone.sha256} if self.backbone else {})
-
-    def defaults(self) -> dict[str, Any]:
-        """Return every option's default."""
-        fields = all_fields(self.job.method)
-        return {name: to_jsonable_python(own.default) for name, own in fields.items()}
-
-    def differences(self, stored: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-        """Return (key, then, now) for each way in which a stored config.json is another run's."""
-        return changes({**self._unrecorded(), **stored}, self._effective(stored))
-
-    def check_folder(self, *, unknown: Collection[str] = (), **known: Any) -> None:
-        """Refuse a folder that holds another run, or this one if it is not to be resumed.
-
-        `unknown` entries of the identity are not compared, and `known` ones are compared too.
-        """
-        identity = self._effective(self.folder.stored_config()) | known
-        if self.starts_over():
-            unknown = [*unknown, *self.code]
-        identity = {key: value for key, value in identity.items() if key not in unknown}
-        self.folder.check(identity, self._unrecorded(), resume=self.job.run.resume)
-
-    def starts_over(self) -> bool:
-        """Whether the folder holds a run that stopped at its very start, under other code.
-
-        That is how a mended bug looks, and nothing is lost by beginning again.
-        """
-        folder, stored = self.folder, self.folder.stored_config()
-        if folder.finished or all(stored.get(key, now) == now for key, now in self.code.items()):
-            return False
-        point = folder.resume_point
-        return not point.exists() or read_resume_point(point)[1].rounds_done <= 1
-
-    def _effective(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the identity without its idle options. The stored run knows its model's facts."""
-        seen = {
-            key: stored[key] for key in ("has_batch_norm", "idle_client_count") if key in stored
-        }
-        idle = idle_options(self.job.values() | self._facts() | seen)
-        if not self.backbone:  # Even a method that ignores it is put in a table by it.
-            idle.pop("client_drop_rate", None)
-        return {key: value for key, value in self.identity().items() if key not in idle}
-
-    def _unrecorded(self) -> dict[str, Any]:
-        """Return what a run had that is older than an entry. Unknown code counts as the same."""
-        return self.defaults() | UNRECORDED | {"method_revision": 1, **self.code}
-
-    def config(self, model: Model, device: str, gpu: str) -> dict[str, Any]:
-        """Return config.json: every method's flags, as the reference has it, then provenance."""
-        job, backbone = self.job, self.backbone
-        return {
-            **self.defaults(),
-            **job.values(),
-            "save_eval_detail": True,  # The reference writes it, and its scripts may look for it.
-            **self.identity(),
-            "dataset": self._dataset_name,
-            "global_rounds": job.strategy.rounds - 1,
-            "device": device,
-            **({"backbone_goal": backbone.config.get("goal")} if backbone else {}),
-            "run_dir": str(self.folder.path),
-            "format_version": run_folder.FORMAT_VERSION,
-            "predictor": job.predictor,
-            "two_predictors": job.two_predictors,
-            "caveat": self.caveat,
-            "shares_backbone": job.method.shares_backbone,
-            **self._facts(model),
-            "left_out_rewrites": [*self.left_out],
-            "data_path": str(self.federation.path),
-            "data_partition": self.federation.manifest.partition,
-            "data_origin": self.federation.manifest.origin,
-            "data_warning": incompleteness(self.federation.manifest),
-            **environment(gpu),
-            **EAGER,
-        }
 
 
 def _inherited(backbone: Backbone, fact: str, default: Any) -> Any:

@@ -16,6 +16,7 @@ from fedbench.runtime.console import Console
 from fedbench.runtime.experiment import Experiment
 from fedbench.runtime.flower_launch import run_on_flower
 from fedbench.runtime.host_memory import store_bytes, within_memory
+from fedbench.runtime.identity import check_folder
 from fedbench.runtime.process import gpu_queues, repeatable
 from fedbench.runtime.ray_cluster import joined_ray, own_modules, private_ray
 from fedbench.runtime.resources import Allocation
@@ -83,7 +84,7 @@ def _has_lanes(options: RunOptions, allocation: Allocation) -> bool:
 def ready(experiment: Experiment, console: Console) -> Model | None:
     """Return the server's initial model, or None if the run is already finished."""
     folder = experiment.folder
-    experiment.check_folder()
+    check_folder(experiment)
     if folder.finished:
         console.say("This run is already finished.")
         folder.tidy()

@@ -24,6 +24,7 @@ from fedbench.runtime.dispatch import dispatch
 from fedbench.runtime.dissimilarity import dissimilarity
 from fedbench.runtime.environment import environment, note_environment
 from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.identity import check_folder, config_of, starts_over
 from fedbench.runtime.journal import FACTS, Journal, data_changed
 from fedbench.runtime.notices import NoticeBoard
 from fedbench.runtime.own_code import model_facts
@@ -67,7 +68,7 @@ class RunServer(Server):
             first = self._method.roster.properties[0]
             device, gpu = str(first["device"]), str(first["gpu"])
             with folder.claim():
-                experiment.check_folder(device=device)
+                check_folder(experiment, device=device)
                 if folder.finished:  # Another process has just completed it.
                     return History(), 0.0
                 try:
@@ -94,8 +95,8 @@ class RunServer(Server):
     def _begin(self, device: str, gpu: str) -> dict[str, Any]:
         experiment, folder = self._experiment, self._experiment.folder
         now = environment(gpu) | self._transport.provenance()
-        config = experiment.config(self._model, device, gpu) | now
-        if experiment.starts_over():
+        config = config_of(experiment, self._model, device, gpu) | now
+        if starts_over(experiment):
             folder.resume_point.unlink(missing_ok=True)
             write_json(folder.config, config)
         folder.begin(config)

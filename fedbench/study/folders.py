@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fedbench.errors import InputError
 from fedbench.runtime.console import Silent
 from fedbench.runtime.experiment import Experiment
+from fedbench.runtime.identity import differences, identity
 from fedbench.storage.damage import damage
 from fedbench.storage.run_folder import RunFolder, read_json
 from fedbench.study.plan import Run
@@ -105,8 +106,9 @@ def _find(run: Run, attic: Path, is_backbone: bool) -> Path | None:
 
 def _differences(stored: Mapping[str, Any], wanted: Experiment | None) -> list[str]:
     """A head has no experiment until its backbone is finished."""
-    if wanted is None or stored.get("backbone_sha256") != wanted.identity().get("backbone_sha256"):
+    if wanted is None or stored.get("backbone_sha256") != identity(wanted).get("backbone_sha256"):
         return ["its backbone"]
     return [
-        _IN_WORDS.get(key, f"{key} {then} → {now}") for key, then, now in wanted.differences(stored)
+        _IN_WORDS.get(key, f"{key} {then} → {now}")
+        for key, then, now in differences(wanted, stored)
     ]

@@ -15,6 +15,7 @@ from fedbench.files import write_json
 from fedbench.former import changed_defaults, former_defaults
 from fedbench.job import fields_for, method_options
 from fedbench.randomness import derive_seed
+from fedbench.runtime.identity import defaults, identity
 from fedbench.runtime.own_code import fingerprints, revision
 from fedbench.storage.run_folder import changes, read_json
 from fedbench.study.folders import load
@@ -60,8 +61,8 @@ def fingerprint(run: Run, *, with_code: bool = True) -> str:
     unremarkable = _FIRST_REVISION | ({} if with_code else code)
     if not run.backbone:
         experiment = load(run)
-        usual = experiment.defaults() | unremarkable
-        return digest({key: now for key, _, now in changes(usual, experiment.identity())})
+        usual = defaults(experiment) | unremarkable
+        return digest({key: now for key, _, now in changes(usual, identity(experiment))})
     job, halves = run.job, (run.job.evaluation, run.job.strategy, run.job.client)
     parts = [part.model_dump(mode="json", exclude_defaults=True) for part in halves]
     own = job.run.model_dump(mode="json", include={"algorithm", "global_test", "fast_path"})
