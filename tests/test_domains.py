@@ -267,7 +267,7 @@ def test_flags_that_the_protocol_does_not_read_are_named(prepare):
 
 
 def test_domains_named_in_any_script_get_folders_of_their_own(tmp_path):
-    draw_folders(tmp_path / "own", [f"{d}/{c}" for d in ("照片", "素描") for c in "ab"], each=4)
+    draw_folders(tmp_path / "own", [f"{d}/{c}" for d in ("照片", "素描") for c in "ab"], each=6)
     line = f"--dataset {tmp_path}/own --img_size 8 --model small-cnn --target_share 0.5"
     status, configs = adapt(tmp_path, f"{line} --target all --algorithm TargetOnly")
     assert (status, len({config["data_digest"] for config in configs})) == (0, 2)

@@ -110,6 +110,8 @@ def main(argv: list[str]) -> None:
         run = translate(options, method, study)
         named = {key: value for key, value in run.items() if key != "preset"}  # All runs have it.
         goal = dialect.fingerprint(named | {key: ours.get(key) for key in ("select", "pretrained")})
+        if method == "TargetOnly":  # No source trains, so these would only draw a warning.
+            run |= dict.fromkeys(("batch_size", "augment", "local_learning_rate"))
         runs[target, method] = [*(run | {"goal": goal} | ours).items(), ("dataset", path)]
     for pairs in list(runs.values())[1:]:  # Not hours later, when its turn comes.
         experiment = Experiment.load(pairs, Console(quiet=checked.quiet))

@@ -104,4 +104,6 @@ def translate(options: NiidOptions) -> dict[str, Any]:
         run["momentum"] = 0.9
     if options.alg in ("fedprox", "moon"):
         run["skip_idle"] = True
+    if options.alg == "all_in":  # It samples nobody, so this would only draw a warning.
+        del run["clients_per_round"]
     return run | {"goal": goal, "device": device, "device_id": index or None}
