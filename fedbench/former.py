@@ -48,7 +48,8 @@ def former_defaults(job: Job, setting: Setting | None) -> dict[str, Any]:
     for name in ("drop_last", "local_learning_rate"):  # Its rate held for every optimizer.
         if name in of_the_setting:
             former[name] = of_the_setting[name]
-    return {name: value for name, value in former.items() if name in job.values()}
+    taken = job.values()
+    return {name: value for name, value in former.items() if name in taken}
 
 
 def changed_defaults(job: Job, setting: Setting | None) -> dict[str, Any]:

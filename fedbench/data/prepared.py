@@ -112,7 +112,7 @@ class PreparedFederation(StoredFederation):
         digest.add(self.manifest.model_dump_json(include=_DIGESTED))
         for stem, counts in self._sets().items():
             samples = self._read(stem, counts)
-            digest.add(f"{samples.x.shape}{samples.x.dtype}", *_arrays_of(samples.x), samples.y)
+            digest.add(f"{samples.x.shape}{samples.x.dtype}", *arrays_of(samples.x), samples.y)
         return str(digest)
 
     def _sets(self) -> dict[str, list[int]]:
@@ -233,7 +233,7 @@ def _write_inputs(stem: Path, stream: Stream, digest: Digest) -> Inputs:
     if sparse.issparse(first):
         whole = sparse.vstack([first, *chunks], "csr")
         sparse.save_npz(stem.with_suffix(".npz"), whole, compressed=False)
-        digest.add(*_arrays_of(whole))
+        digest.add(*arrays_of(whole))
         return first
     if (size := math.prod(shape) * first.itemsize) > shutil.disk_usage(stem.parent).free:
         raise OSError(errno.ENOSPC, f"the disk has no room for another {size >> 20} MiB")
@@ -246,7 +246,8 @@ def _write_inputs(stem: Path, stream: Stream, digest: Digest) -> Inputs:
     return first
 
 
-def _arrays_of(x: Inputs) -> list[Inputs]:
+def arrays_of(x: Inputs) -> list[Inputs]:
+    """Return the dense arrays that stand for these inputs in a digest."""
     if sparse.issparse(x):
         return [x.indptr.astype(np.int64), x.indices.astype(np.int64), x.data]
     return [x]

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 from pydantic import BaseModel, ValidationError
-from scipy import sparse
 
 from fedbench.data.federation import SPLITS, Digest, Federation, Manifest, Split
-from fedbench.data.prepared import MANIFEST, PreparedFederation
+from fedbench.data.prepared import MANIFEST, PreparedFederation, arrays_of
 from fedbench.data.samples import Samples
 from fedbench.deploy.credentials import PublicKey, as_text, read_public_key
 from fedbench.errors import InputError, check_version
@@ -209,10 +207,5 @@ def _digest(text: str, *sets: Samples | None) -> str:
     digest.add(text)
     for samples in filter(None, sets):
         x = samples.x
-        parts = (
-            [x.indptr.astype(np.int64), x.indices.astype(np.int64), x.data]
-            if sparse.issparse(x)
-            else [x]
-        )
-        digest.add(f"{x.shape}{x.dtype}", *parts, samples.y)
+        digest.add(f"{x.shape}{x.dtype}", *arrays_of(x), samples.y)
     return str(digest)

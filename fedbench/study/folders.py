@@ -62,7 +62,7 @@ def settle(run: Run, say: Callable[[str], None], *, is_backbone: bool = False) -
     wanted = None if run.backbone and not run.backbone.folder.finished else load(run)
     if (stored := folder.stored_config()) and (why := _differences(stored, wanted)):
         _set_aside_with_heads(run, f"has changed ({'; '.join(why)})", say)
-    if wanted and not folder.path.exists() and (earlier := _find(run, attic, is_backbone)):
+    if wanted and not folder.path.exists() and (earlier := _find(run, wanted, attic, is_backbone)):
         folder.path.parent.mkdir(parents=True, exist_ok=True)
         earlier.rename(folder.path)
         folder.tidy()
@@ -93,9 +93,8 @@ def _set_aside(folder: RunFolder, root: Path, why: str, say: Callable[[str], Non
     say(f"{name.as_posix()} {why}. The old run is now {place}")
 
 
-def _find(run: Run, attic: Path, is_backbone: bool) -> Path | None:
+def _find(run: Run, wanted: Experiment, attic: Path, is_backbone: bool) -> Path | None:
     """Return where this very run lies among those set aside, if it does and is sound."""
-    wanted = load(run)
     for config in sorted(attic.glob("*/config.json")):
         if damage(run.folder.at(config.parent), as_backbone=is_backbone):
             continue
