@@ -27,8 +27,8 @@ if TYPE_CHECKING:  # The public names. Each is imported on first use.
     from fedbench.models.model import Model as Model
     from fedbench.models.model import batch_norms as batch_norms
     from fedbench.reporting.frame import load_results as load_results
-    from fedbench.runtime.launch import RunResult as RunResult
     from fedbench.runtime.launch import run as run
+    from fedbench.runtime.outcome import RunResult as RunResult
     from fedbench.serving.predictor import FedGRCPredictor as FedGRCPredictor
     from fedbench.serving.predictor import Predictor as Predictor
     from fedbench.training.replay.marks import replayable as replayable

@@ -13,8 +13,8 @@ from fedbench.experiment.lineage import DECLARATION, declarations, undeclared_ov
 from fedbench.experiment.mistakes import in_one_line
 from fedbench.models.fast.rewrite import full_state
 from fedbench.models.model import Model
-from fedbench.runtime.miniature import Miniature
-from fedbench.runtime.rehearsal import leaving_no_trace
+from fedbench.runtime.rehearsal.miniature import Miniature
+from fedbench.runtime.rehearsal.traces import leaving_no_trace
 from fedbench.training.determinism import repeatable
 from fedbench.training.tensors import tensors_of
 

@@ -19,7 +19,8 @@ from fedbench.data.samples import Normalisation
 from fedbench.data.sources.known import Request
 from fedbench.data.sources.pool import SourceOptions
 from fedbench.experiment.registry import find_method
-from fedbench.runtime.launch import RunResult, run
+from fedbench.runtime.launch import run
+from fedbench.runtime.outcome import RunResult
 from fedbench.strategies.base import Strategy
 from fedbench.strategies.head import is_head
 

@@ -18,7 +18,7 @@ from fedbench.experiment.job import Job, Pairs
 from fedbench.runtime.console import Console
 from fedbench.runtime.flower.launch import options_for_app, submit
 from fedbench.runtime.flower.superlink import LinkPlan, SuperLink
-from fedbench.runtime.launch import RunResult, report
+from fedbench.runtime.outcome import RunResult, report
 from fedbench.runtime.tracking import require_tracker
 
 

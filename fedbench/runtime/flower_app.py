@@ -26,7 +26,8 @@ from fedbench.experiment.job import Pairs, early_options
 from fedbench.protocol.roster import wait_for_nodes
 from fedbench.runtime.console import Console
 from fedbench.runtime.flower.relay import Relay
-from fedbench.runtime.launch import ready, report
+from fedbench.runtime.launch import ready
+from fedbench.runtime.outcome import report
 from fedbench.runtime.server import RunServer, handshake_errors
 from fedbench.runtime.transport import Transport
 from fedbench.runtime.worker import Worker, WorkerClient, cause_of

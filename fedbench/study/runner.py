@@ -14,7 +14,7 @@ from fedbench.runtime.console import Console
 from fedbench.runtime.jobs import JobPool, Task
 from fedbench.runtime.processes.resources import Allocation
 from fedbench.runtime.ray.job_pool import job_pool
-from fedbench.runtime.rehearsal import rehearse
+from fedbench.runtime.rehearsal.verdict import rehearse
 from fedbench.runtime.tracking import require_tracker
 from fedbench.storage.damage import damage
 from fedbench.study.folders import load, load_without_backbone, settle, state

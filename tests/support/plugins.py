@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, dropout
 from fedbench import option
 from fedbench.clients import ClientOptions, FedRODClient
 from fedbench.core.messages import Key
-from fedbench.runtime.miniature import RUN_ID
+from fedbench.runtime.rehearsal.miniature import RUN_ID
 from fedbench.strategies import FedROD
 
 

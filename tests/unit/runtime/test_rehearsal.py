@@ -10,7 +10,7 @@ from fedbench.cli.main import main
 from fedbench.contract.trials import Trials
 from fedbench.experiment.experiment import Experiment
 from fedbench.experiment.registry import builtin_methods
-from fedbench.runtime import rehearsal
+from fedbench.runtime.rehearsal import verdict
 from tests.support.helpers import assert_same_run, fewer, flags, npz_federation, slow_unless
 from tests.support.newcomer import SOURCE, write_module
 
@@ -141,7 +141,7 @@ def test_a_slip_gets_one_line_that_points_at_it(slip, mine, capsys):
 def test_the_line_is_the_one_that_fails_and_a_certain_mistake_needs_no_second_try(
     mine, monkeypatch
 ):
-    monkeypatch.setattr(rehearsal, "_MOST_SAMPLES", 0)
+    monkeypatch.setattr(verdict, "_MOST_SAMPLES", 0)
     number = SOURCE[: SOURCE.index("sent = total")].count("\n") + 1
     with pytest.raises(InputError, match=f"line {number}, in Proto.after_train: NameError"):
         fedbench.run(**mine("Proto", "sent = total", "sent = totl"))
@@ -155,7 +155,7 @@ def test_a_sound_method_draws_no_warning(method, mine, capsys):
 
 @pytest.mark.parametrize("most_samples", slow_unless([5000], [5000, 1]))
 def test_a_method_may_need_more_clients_than_the_rehearsal_has(most_samples, mine, monkeypatch):
-    monkeypatch.setattr(rehearsal, "_MOST_SAMPLES", most_samples)
+    monkeypatch.setattr(verdict, "_MOST_SAMPLES", most_samples)
     assert fedbench.run(**mine("Adam", STORE, f"{STORE}        replies[4]\n")).path.exists()
 
 
@@ -166,7 +166,7 @@ def test_a_rehearsal_changes_no_bit_of_a_run_that_uses_variables_of_its_module(m
     uses += '        new["head.bias"][0] += noise.random() + len(seen) + Adam.count\n'
     edits = "class Adam(FedAvg):", shared, STORE, uses + STORE
     rehearsed = fedbench.run(**mine("Adam", *edits, goal="rehearsed"))
-    monkeypatch.setattr(rehearsal, "findings_of", lambda _: ([], []))
+    monkeypatch.setattr(verdict, "findings_of", lambda _: ([], []))
     assert_same_run(fedbench.run(**mine("Adam", *edits)).path, rehearsed.path)
 
 
@@ -218,8 +218,8 @@ def test_changed_inputs_need_a_declaration_on_a_frozen_backbone(mine, tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_rehearses_once_and_before_its_first_run(mine, tmp_path, monkeypatch, capsys):
-    rehearsed, rehearse = [], rehearsal.findings_of
-    monkeypatch.setattr(rehearsal, "findings_of", lambda e: rehearsed.append(e) or rehearse(e))
+    rehearsed, rehearse = [], verdict.findings_of
+    monkeypatch.setattr(verdict, "findings_of", lambda e: rehearsed.append(e) or rehearse(e))
 
     def sweep(options):
         lists = f'methods = ["FedAvg", "{options.pop("algorithm")}"]\nseeds = [1, 2]\n'
@@ -238,9 +238,9 @@ def test_a_sweep_rehearses_once_and_before_its_first_run(mine, tmp_path, monkeyp
 
 @pytest.mark.parametrize("method", slow_unless([], builtin_methods()))
 def test_no_built_in_method_fails_its_miniature_or_draws_a_warning(method, tmp_path, monkeypatch):
-    monkeypatch.setattr(rehearsal, "_confirmed", lambda _, failure, __: failure.line)
+    monkeypatch.setattr(verdict, "_confirmed", lambda _, failure, __: failure.line)
     options = Trials(method, tmp_path, fewer(method)).options()
-    assert rehearsal.findings_of(Experiment.load([*options.items()])).warnings == []
+    assert verdict.findings_of(Experiment.load([*options.items()])).warnings == []
 
 
 @pytest.mark.slow

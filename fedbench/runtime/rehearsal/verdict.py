@@ -1,22 +1,15 @@
-"""Try a user's method on a few samples before its run, so that a mistake shows at once.
+"""Rehearse a user's method, and decide whether a failure is a mistake that refuses the run.
 
 A sound method can fail merely because the rehearsal is small. So a failure is tried again on the
 run's own clients and samples. Where that would take long, only an error that no data could explain
 refuses the run. The run itself reports any other, if it meets it.
 """
 
-import copy
-import io
 import math
-import random
 import re
-import sys
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +18,6 @@ import torch
 
 from fedbench.core.errors import InputError, RoundError, RunError, has_diverged
 from fedbench.core.messages import Array, MistakeError, Scalar
-from fedbench.core.randomness import seeded
 from fedbench.experiment.experiment import Experiment
 from fedbench.experiment.job import Tell
 from fedbench.experiment.lineage import has_own_code, original, own_classes
@@ -34,10 +26,11 @@ from fedbench.experiment.registry import is_shipped
 from fedbench.models.architectures import is_factory
 from fedbench.protocol.exchange import Exchange
 from fedbench.runtime.console import Console
-from fedbench.runtime.miniature import cut_down
-from fedbench.runtime.watching import DECLARE_INPUTS, Findings, PlacedError, Watched
+from fedbench.runtime.rehearsal.attributes import PlacedError
+from fedbench.runtime.rehearsal.miniature import cut_down
+from fedbench.runtime.rehearsal.traces import leaving_no_trace
+from fedbench.runtime.rehearsal.watching import DECLARE_INPUTS, Findings, Watched
 from fedbench.runtime.worker import Answer, Kind
-from fedbench.strategies.base import Strategy
 from fedbench.training.determinism import repeatable
 
 #: Trying a failure again may take this many samples, and this many samples × weights.
@@ -212,54 +205,3 @@ class _Rehearsal(Watched):
         if on_features and not isinstance(error, RunError) and re.search("dim|shape|size", text):
             text += f". {DECLARE_INPUTS}"
         return f"{place or definition(half if own_classes(half) else method, *names)}: {text}"
-
-
-@contextmanager
-def leaving_no_trace(method: type[Strategy]) -> Iterator[None]:
-    """Hide a method's output, and put back the generators and variables that its run would read."""
-    classes = [*own_classes(method), *own_classes(method.client)]
-    modules = {sys.modules[cls.__module__] for cls in classes if cls.__module__ in sys.modules}
-    with ExitStack() as stack:
-        stack.enter_context(seeded(torch.initial_seed() % 2**63))
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for owner in (*classes, *modules):
-            for name, value in [*vars(owner).items()]:
-                if not name.startswith("__"):
-                    stack.callback(_rebind, owner, name, value)
-                    stack.callback(_restorer(value))
-        yield
-
-
-def _rebind(owner: object, name: str, value: object) -> None:
-    if vars(owner).get(name) is not value:
-        setattr(owner, name, value)
-
-
-def _restorer(value: Any) -> Callable[[], object]:
-    """Return a function that undoes later changes to a container or a random generator."""
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    if isinstance(value, np.random.RandomState):
-        return partial(value.set_state, value.get_state())
-    if isinstance(value, torch.Generator):
-        return partial(value.set_state, value.get_state())
-    if isinstance(value, random.Random):
-        return partial(value.setstate, value.getstate())
-    if not isinstance(value, list | dict | set):
-        return lambda: None
-    before = copy.copy(value)
-
-    def restore() -> None:
-        pairs = zip(_items(value), _items(before), strict=False)
-        if len(value) != len(before) or any(now is not then for now, then in pairs):
-            value.clear()
-            value.extend(before) if isinstance(value, list) else value.update(before)
-
-    return restore
-
-
-def _items(container: list[Any] | dict[Any, Any] | set[Any]) -> Any:
-    return container.values() if isinstance(container, dict) else container

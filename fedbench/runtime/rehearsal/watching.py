@@ -1,8 +1,6 @@
 """Watch a user's method at work, for the mistakes that would raise no error, or an obscure one."""
 
 import copy
-import sys
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial, wraps
@@ -17,12 +15,13 @@ from fedbench.core.messages import Array, Bundle, Key, MistakeError, Scalar
 from fedbench.core.randomness import seeded
 from fedbench.experiment.experiment import Experiment
 from fedbench.experiment.lineage import code_of, has_own_code, own_classes
-from fedbench.experiment.mistakes import definition, inherited_names, names_in, own_files
+from fedbench.experiment.mistakes import definition, inherited_names, names_in
 from fedbench.models.frozen import StoredFeatures
 from fedbench.models.heads import Head, Heads
 from fedbench.protocol.parameters import ArrayParameters, arrays_of
 from fedbench.protocol.replies import Reply
-from fedbench.runtime.miniature import Miniature, read_only
+from fedbench.runtime.rehearsal.attributes import Attributes, PlacedError, digest
+from fedbench.runtime.rehearsal.miniature import Miniature, read_only
 from fedbench.runtime.worker import Answer, Kind
 from fedbench.strategies.base import Strategy
 
@@ -40,10 +39,6 @@ _RESULTS: dict[str, tuple[Any, str]] = {
 }
 
 
-class PlacedError(MistakeError):
-    """A mistake whose message already begins with its place in the user's code."""
-
-
 class Findings(NamedTuple):
     """What has been noticed that does not stop a new run."""
 
@@ -59,7 +54,7 @@ class Watched(Miniature):
         super().__init__(experiment)
         #: The class whose code is running, and the names of the members that are likely at work.
         self.at_work: tuple[type, tuple[str, ...]] = (experiment.job.method, ())
-        self._attributes = _Attributes(experiment.job.method)
+        self._attributes = Attributes(experiment.job.method)
         self._sent, self._read = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
         self._lost: list[str] = []
         self._features: set[bytes] = set()
@@ -108,7 +103,7 @@ class Watched(Miniature):
         job, phase, before = self.experiment.job, str(config[Key.PHASE]), self.at_work
         names = ("predictor", "receive") if kind == "evaluate" else (f"on_{phase}", "local_update")
         self.at_work = (job.method.client, (*names, "loss", "predictor"))
-        digests = [*map(_digest, arrays)]
+        digests = [*map(digest, arrays)]
         ask = partial(super().answer, kind, client_id, arrays, config)
         with nn.modules.module.register_module_forward_pre_hook(self._check_inputs):
             last = self._last_client
@@ -117,7 +112,7 @@ class Watched(Miniature):
                 answer = _whatever_was_left(ask, last)
             else:
                 answer = ask()
-        if digests != [*map(_digest, arrays)]:
+        if digests != [*map(digest, arrays)]:
             raise MistakeError(
                 "it changes its download in place, which other clients share. Work on a copy, "
                 "such as `self.tensor(array)`."
@@ -225,9 +220,9 @@ def _whatever_was_left(ask: Callable[[], Answer], last: Client) -> Answer:
     def differs_from(weights: dict[str, Tensor]) -> bool:
         last.model.load_state_dict(weights)
         other = ask()
-        return repr((other.loss, other.scalars, *map(_digest, other.arrays))) != expected
+        return repr((other.loss, other.scalars, *map(digest, other.arrays))) != expected
 
-    expected = repr((answer.loss, answer.scalars, *map(_digest, answer.arrays)))
+    expected = repr((answer.loss, answer.scalars, *map(digest, answer.arrays)))
     # A client that draws unseeded numbers differs from the same weights too.
     if differs_from(last.initial_model.state_dict()) and not differs_from(left):
         raise MistakeError(
@@ -275,92 +270,9 @@ def _check_contents(result: object) -> None:
         )
 
 
-class _Attributes:
-    """Finds the attributes in which a client tries to keep something for its next message."""
-
-    def __init__(self, method: type[Strategy]) -> None:
-        self._method = method
-        #: The attributes that were read before they were set, in any message and in a predictor.
-        self._awaited, self._predicted_with = set[str](), set[str]()
-        #: The attributes that a message has set and then not used, or left with new values.
-        self._left, self._changed, self._trained = set[str](), set[str](), set[str]()
-
-    def watch(self, client: Client) -> None:
-        """Record how the user's code reads and sets the attributes of a new client."""
-        files, events = own_files(self._method), defaultdict[str, str](str)
-        kind: Any = type(client)
-
-        def get(self: Any, name: str) -> Any:
-            if sys._getframe(1).f_code.co_filename in files:
-                events[name] += "r"
-            return kind.__getattribute__(self, name)
-
-        def put(self: Any, name: str, value: Any) -> None:
-            events[name] += "w"
-            kind.__setattr__(self, name, value)
-
-        self._client, self._events = client, events
-        self._at_first = {name: _values(value, client) for name, value in vars(client).items()}
-        if has_own_code(kind):
-            members = {"__getattribute__": get, "__setattr__": put, "__module__": kind.__module__}
-            client.__class__ = type(kind.__name__, (kind,), members)
-
-    def close(self, *, predicts: bool) -> None:
-        """Draw the conclusions from the message that the client has just answered."""
-        client = self._client
-        for name, events in self._events.items():
-            value = vars(client).get(name)
-            values = _values(value, client)
-            is_new = values != self._at_first.get(name, [])
-            if events.startswith("r"):
-                self._awaited.add(name)
-            if predicts and "w" not in events and not is_new:
-                self._predicted_with.add(name)
-            if not predicts and values and is_new:
-                self._changed.add(name)
-                if events.endswith("w") and events.count("w") == 1:
-                    self._left.add(name)
-                if isinstance(value, nn.Module) and "w" not in events:
-                    self._trained.add(name)
-        if lost := self._trained & self._predicted_with:
-            raise PlacedError(self._describe(min(lost)))
-
-    def warnings(self) -> list[str]:
-        """Describe each attribute that seems to be meant for a later message."""
-        names = self._left & self._awaited | self._changed & self._predicted_with
-        return [*map(self._describe, sorted(names))]
-
-    def _describe(self, name: str) -> str:
-        return (
-            f"{definition(self._method.client)}: one message changes `self.{name}` and another "
-            "reads it, but a client is rebuilt for each message. Declare it with `@private`."
-        )
-
-
-def _values(value: object, client: Client) -> list[int]:
-    """Return a digest of each array in `value`, except for those of the client's `model`."""
-    shared = {weight.data_ptr() for weight in client.model.state_dict().values()}
-
-    def arrays(item: object) -> Iterator[Array]:
-        if isinstance(item, nn.Module | dict | list | tuple):
-            parts = item.state_dict() if isinstance(item, nn.Module) else item
-            for part in parts.values() if isinstance(parts, dict) else parts:
-                yield from arrays(part)
-        elif isinstance(item, Tensor) and not item.is_sparse and item.data_ptr() not in shared:
-            yield item.detach().cpu().double().sum().numpy()
-        elif isinstance(item, np.ndarray):
-            yield item
-
-    return [] if value is client.initial_model else [*map(_digest, arrays(value))]
-
-
-def _digest(array: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-
 def _contents(state: Bundle) -> object:
     arrays, scalars = state.pack()
-    return [*map(_digest, arrays)], repr(scalars)
+    return [*map(digest, arrays)], repr(scalars)
 
 
 def _described(strategy: Strategy) -> dict[str, str]:
