@@ -106,6 +106,17 @@ def incompleteness(manifest: Manifest) -> str | None:
     )
 
 
+def shortcomings(manifest: Manifest) -> list[str]:
+    """Return the warnings that belong beside every result on this federation."""
+    found = [incompleteness(manifest)]
+    if ratio := manifest.long_tail:
+        # The last class keeps at least one sample, so the first class's size bounds the ratio.
+        cut = manifest.train_counts[: manifest.target] + manifest.test_counts[: manifest.target]
+        if (largest := sum(counts[0] for counts in cut)) < ratio:
+            found.append(f"the long tail reaches a ratio of only {largest}, and not of {ratio:g}")
+    return [warning for warning in found if warning]
+
+
 def _as_setting(federation: Federation, setting: Setting) -> Federation:
     """Check that a federation is the setting's, and fill in the facts that NPZ files lack."""
     manifest = federation.manifest

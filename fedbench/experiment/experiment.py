@@ -12,7 +12,7 @@ from fedbench.core.randomness import seeded
 from fedbench.core.references import short_name
 from fedbench.data.federation import Federation
 from fedbench.data.holdout import HoldoutFederation
-from fedbench.data.locate import incompleteness, open_dataset
+from fedbench.data.locate import open_dataset, shortcomings
 from fedbench.data.samples import HALF
 from fedbench.data.settings import find_setting
 from fedbench.experiment import checks, lineage, mistakes, own_code
@@ -287,7 +287,7 @@ class Experiment:
         if not job.client.same_initial and job.trains and is_factory(job.run.model):
             checks.check_starts_differ(self.model(seed=0), self.model(seed=1))
         checks.check_pixel_range(job, self.federation)
-        found = [text for text in (incompleteness(manifest), self.former_note) if text]
+        found = [text for text in (*shortcomings(manifest), self.former_note) if text]
         found += of_the_method
         found += checks.unused_warnings(job, unused_options(job, self.facts()), self.backbone)
         if knows_sizes and job.trains:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from fedbench.core.options import declared
-from fedbench.data.locate import incompleteness
+from fedbench.data.locate import shortcomings
 from fedbench.data.origin import family
 from fedbench.experiment import own_code
 from fedbench.experiment.effects import describe_options, unused_options
@@ -119,7 +119,7 @@ def config_of(experiment: Experiment, model: Model, device: str) -> dict[str, An
         "data_path": str(experiment.federation.path),
         "data_partition": experiment.federation.manifest.partition,
         "data_origin": experiment.federation.manifest.origin,
-        "data_warning": incompleteness(experiment.federation.manifest),
+        "data_warning": "; ".join(shortcomings(experiment.federation.manifest)) or None,
         "data_source": experiment.federation.manifest.recipe.get("source"),
         "citation": vars(job.method).get("citation", ""),
         **_harder_facts(experiment),

@@ -5,6 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
+import fedbench
+from fedbench.cli.main import main
 from fedbench.data.partitioning.long_tail import tail_sizes
 from tests.support.preparing import IID, bag_of, draw_folders, save_table
 
@@ -57,6 +59,17 @@ def test_the_global_test_set_stays_and_the_rest_is_cut(prepare, table, partition
     assert after.y.tolist() == before.y.tolist()
     # A table is standardised by its training rows, so the same rows differ by an affine map.
     assert np.corrcoef(after.x[:, 0], before.x[:, 0])[0, 1] == pytest.approx(1)
+
+
+def test_a_report_says_that_a_ratio_was_not_reached(prepare, tmp_path):
+    for ratio in (157, 158):
+        data = prepare("digits", *IID, "--long_tail", ratio).path
+        options = {"model": "mlp", "rounds": 1, "runtime": "inline", "goal": f"tail{ratio}"}
+        fedbench.run(dataset=data, output_root=tmp_path / "runs", **options)
+    assert main(["report", str(tmp_path / "runs"), "--figures=false"]) == 0
+    setup = (tmp_path / "runs" / "report" / "setup.txt").read_text(encoding="utf-8")
+    assert setup.count("reaches a ratio of only") == 1
+    assert "reaches a ratio of only 157, and not of 158" in setup
 
 
 def test_a_steeper_tail_keeps_a_subset_and_warns_where_it_ends_at_one(prepare):
