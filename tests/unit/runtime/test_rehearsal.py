@@ -34,6 +34,7 @@ SLIPS = {
     "empty": ("Proto", (PLAN, "[]"), "Proto.plan", "must return a list"),
     "order": ("Proto", (PLAN, f"{PLAN}[::-1]"), "Proto.plan", "must never go back"),
     "reserved": ("Proto", ('"train", t', '"evaluate", t'), "Proto.plan", "is fedbench's"),
+    "export": ("Proto", ('"train", t', '"export", t'), "Proto.plan", "is fedbench's"),
     "no-after": ("Proto", ('"train", t', '"learn", t'), "Proto.plan", "`after_learn(replies)`"),
     "no-on": ("Proto", ("def on_train", "def work"), "ProtoClient", "`on_train(download)`"),
     "nobody": ("Proto", ('t, "all")', 't, "none")'), "Proto.plan", "would never run"),
