@@ -1,13 +1,14 @@
-"""Choose every method's learning rate on validation data, and then run the leaderboard.
+"""Choose every method's learning rate for the leaderboard, on validation data.
 
-Each method that trains gets one short trial at each of the same four rates. A head has no trials,
-and is fitted on its backbone at the chosen rate. The same command continues an interrupted run.
+Each method that trains gets three short trials. It tries the two middle rates, and then the rate
+that lies beyond the better of them. A head has no trials, because it is fitted on its backbone.
+The result is the preset `leaderboard`. The same command continues an interrupted search.
 """
 
 import argparse
-import math
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -17,15 +18,9 @@ from fedbench.storage.run_folder import read_json
 from fedbench.strategies.head import is_head
 from fedbench.study.file import Study
 
-RATES = (0.005, 0.02, 0.08, 0.32)
+LOWEST, LOW, HIGH, HIGHEST = 0.005, 0.02, 0.08, 0.32
 #: A trial is scored on a tenth of each client's training samples, and reads no test sample.
 TRIAL = {"holdout": 0.1, "seeds": 1, "rounds": 6, "cgrl_warmup": 2, "yoyo_warmup": 2}
-
-
-def sweep(root: Path, options: dict[str, object], flags: list[str]) -> int:
-    """Run the study with these options, and return its exit status."""
-    command = [sys.executable, "-m", "fedbench", "sweep", "leaderboard", f"--output_root={root}"]
-    return subprocess.call([*command, *flags, *(f"--{k}={v}" for k, v in options.items())])
 
 
 def rate_option(method: str, rate: float) -> tuple[str, float]:
@@ -33,26 +28,40 @@ def rate_option(method: str, rate: float) -> tuple[str, float]:
     return ("flog_lr", rate / 10) if method == "FedLog" else ("local_learning_rate", rate)
 
 
-def trials(root: Path, methods: list[str], rate: float, flags: list[str]) -> pd.Series:
+def trials(root: Path, methods: Iterable[str], rate: float, flags: list[str]) -> pd.Series:
     """Try each method at one rate, and return the scores on validation data."""
+    folder, names = root / str(rate), [*methods]
     options: dict[str, object] = {**TRIAL, "eval_gap": 100, "save_predictors": False}
-    options |= dict(rate_option(method, rate) for method in methods)
-    sweep(root, options | {"methods": ",".join(methods)}, flags)
-    return pd.Series({method: score(root / "fashion" / "seed1", method) for method in methods})
+    options |= dict(rate_option(method, rate) for method in names)
+    options |= {"methods": ",".join(names), "output_root": folder}
+    if names:
+        command = [sys.executable, "-m", "fedbench", "sweep", "leaderboard", *flags]
+        # A trial that diverges makes the sweep fail, so `score` looks at each trial instead.
+        subprocess.call([*command, *(f"--{name}={value}" for name, value in options.items())])
+    runs = folder / "fashion" / "seed1"
+    return pd.Series({name: score(runs / f"{name}_leaderboard") for name in names}, dtype=float)
 
 
-def score(parent: Path, method: str) -> float:
-    """Return a trial's Local accuracy, or NaN if it diverged. Any other failure ends the search."""
-    folder = parent / f"{method}_leaderboard"
+def score(folder: Path) -> float:
+    """Return a trial's Local accuracy, or 0 if it diverged. Any other failure ends the search."""
     if (metrics := folder / "metrics.json").exists():
         return float(read_json(metrics)["local_test_acc"])
     if (failure := folder / "failure.json").exists() and has_diverged(read_json(failure)["cause"]):
-        return math.nan
+        return 0.0
     sys.exit(f"error: the trial {folder} did not finish. Fix the cause, and run this again.")
 
 
+def search(root: Path, methods: list[str], flags: list[str]) -> pd.DataFrame:
+    """Return the scores [method, rate]. The rate that a method has not tried is NaN."""
+    scores = pd.DataFrame({rate: trials(root, methods, rate, flags) for rate in (LOW, HIGH)})
+    rising = scores[HIGH] > scores[LOW]
+    scores[HIGHEST] = trials(root, scores.index[rising], HIGHEST, flags)
+    scores[LOWEST] = trials(root, scores.index[~rising], LOWEST, flags)
+    return scores.sort_index(axis="columns")
+
+
 def preset(scores: pd.DataFrame) -> str:
-    """Return a preset with each method's best rate, from `scores` [method, rate]."""
+    """Return a preset with each method's best rate."""
     lines = ["# The leaderboard's learning rates, as benchmarks/leaderboard.py chose them."]
     lines += ['extends = "published"', "", "[methods]"]
     for method, rate in scores.idxmax(axis="columns").items():
@@ -62,20 +71,18 @@ def preset(scores: pd.DataFrame) -> str:
 
 
 def main() -> None:
-    """Run the trials and the study. Any other flags go to `fedbench sweep`."""
+    """Run the trials, and write their scores and the preset. Other flags go to `fedbench sweep`."""
     parser = argparse.ArgumentParser("python -m benchmarks.leaderboard", description=__doc__)
-    parser.add_argument("--output_root", type=Path, default=Path("results/leaderboard"))
+    parser.add_argument("--output_root", type=Path, default=Path("results/leaderboard-rates"))
     given, flags = parser.parse_known_args()
-    study = Study.read("leaderboard")
+    study, root = Study.read("leaderboard"), given.output_root
     trained = [label for label in study.lists.methods if not is_head(study.method(label))]
-    # A report skips folders whose names begin with a dot, so the trials stay out of its tables.
-    folder = given.output_root / ".rates"
-    scores = pd.DataFrame({r: trials(folder / str(r), trained, r, flags) for r in RATES})
-    if hopeless := [*scores.index[scores.isna().all(axis="columns")]]:
-        sys.exit(f"error: every trial of {', '.join(hopeless)} diverged. Add a lower rate.")
-    scores.round(6).to_csv(folder / "scores.csv", index_label="method")
-    (chosen := folder / "leaderboard.toml").write_text(preset(scores), encoding="utf-8")
-    sys.exit(sweep(given.output_root, {"preset": chosen}, flags))
+    scores = search(root, trained, flags)
+    if hopeless := [*scores.index[scores.max(axis="columns") == 0]]:
+        sys.exit(f"error: every trial of {', '.join(hopeless)} diverged. It needs a lower rate.")
+    scores.round(6).to_csv(root / "leaderboard-rates.csv", index_label="method")
+    (root / "leaderboard.toml").write_text(preset(scores), encoding="utf-8")
+    print(f"The scores and the preset are in {root}")
 
 
 if __name__ == "__main__":
