@@ -1,7 +1,9 @@
 """Choose every method's learning rate for the leaderboard, on validation data.
 
-Each method that trains gets three short trials. It tries the two middle rates, and then the rate
-that lies beyond the better of them. A head has no trials, because it is fitted on its backbone.
+Each method that trains gets up to four short trials. It tries the two middle rates, and then goes
+on in the direction of the better one for as long as its score rises. A head has no trials, because
+it is fitted on its backbone.
+
 The result is the preset `leaderboard`. The same command continues an interrupted search.
 """
 
@@ -9,6 +11,7 @@ import argparse
 import subprocess
 import sys
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +21,8 @@ from fedbench.storage.run_folder import read_json
 from fedbench.strategies.head import is_head
 from fedbench.study.file import Study
 
-LOWEST, LOW, HIGH, HIGHEST = 0.005, 0.02, 0.08, 0.32
+#: The rates in the order in which they are tried, on the way down and on the way up.
+DOWN, UP = (0.02, 0.005, 0.00125), (0.08, 0.32, 1.28)
 #: A trial is scored on a tenth of each client's training samples, and reads no test sample.
 TRIAL = {"holdout": 0.1, "seeds": 1, "rounds": 6, "cgrl_warmup": 2, "yoyo_warmup": 2}
 
@@ -52,11 +56,11 @@ def score(folder: Path) -> float:
 
 
 def search(root: Path, methods: list[str], flags: list[str]) -> pd.DataFrame:
-    """Return the scores [method, rate]. The rate that a method has not tried is NaN."""
-    scores = pd.DataFrame({rate: trials(root, methods, rate, flags) for rate in (LOW, HIGH)})
-    rising = scores[HIGH] > scores[LOW]
-    scores[HIGHEST] = trials(root, scores.index[rising], HIGHEST, flags)
-    scores[LOWEST] = trials(root, scores.index[~rising], LOWEST, flags)
+    """Return the scores [method, rate], with NaN for the rates that a method has not tried."""
+    scores = pd.DataFrame({rate: trials(root, methods, rate, flags) for rate in (DOWN[0], UP[0])})
+    for last, rate in (*pairwise(DOWN), *pairwise(UP)):
+        improving = scores.idxmax(axis="columns") == last
+        scores[rate] = trials(root, scores.index[improving], rate, flags)
     return scores.sort_index(axis="columns")
 
 

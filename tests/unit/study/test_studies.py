@@ -6,8 +6,10 @@ from contextlib import ExitStack, chdir
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from benchmarks import leaderboard
 from fedbench import InputError
 from fedbench.cli.dialects import adapt, niid
 from fedbench.cli.dialects.niid_data import deal
@@ -178,8 +180,26 @@ def test_the_leaderboard_has_every_method_that_needs_no_target():
     assert {run.algorithm for run in runs} == wanted
     with_prior = {run.algorithm for run in runs if run.job.method_variant}
     assert with_prior == {"SASP", "GHLDA"}
-    # A preset gives the rates.
-    assert not any("local_learning_rate" in run.options for run in runs)
+
+
+def test_the_leaderboard_trains_each_method_at_the_rate_of_its_best_trial():
+    scores = pd.read_csv(ROOT / "benchmarks" / "results" / "leaderboard-rates.csv", index_col=0)
+    trained = [run for run in planned("leaderboard", "--seeds", 1) if not run.backbone]
+    rates = {run.algorithm: run.job.values()["local_learning_rate"] for run in trained}
+    (fedlog,) = (run for run in trained if run.algorithm == "FedLog")
+    rates["FedLog"] = 10 * fedlog.job.values()["flog_lr"]
+    assert rates == pytest.approx(scores.idxmax(axis="columns").astype(float).to_dict())
+
+
+def test_four_trials_find_the_best_of_six_rates(monkeypatch):
+    def trials(root, peaks, rate, flags):  # Each method is named by the rate that suits it.
+        return pd.Series({peak: -abs(np.log(rate / peak)) for peak in peaks}, dtype=float)
+
+    monkeypatch.setattr(leaderboard, "trials", trials)
+    peaks = [0.00125, 0.005, 0.02, 0.08, 0.32, 1.28]
+    scores = leaderboard.search(None, peaks, [])
+    assert scores.idxmax(axis="columns").tolist() == peaks
+    assert scores.count(axis="columns").tolist() == [4, 4, 3, 3, 4, 4]
 
 
 def test_the_straggler_studies_are_their_commands():
