@@ -16,6 +16,8 @@ Scalar = bool | bytes | float | int | str
 
 #: A message's phase says what the client is to do. These are the phases of the base classes.
 TRAIN, EVALUATE, DISSIMILARITY, EXPORT = "train", "evaluate", "dissimilarity", "export"
+#: The phases in which fedbench observes a run. They are no part of any method's plan.
+OBSERVING = (EVALUATE, DISSIMILARITY, EXPORT)
 
 #: Held while arrays are read from NumPy's format. Its headers go through `ast`, which early
 #: releases of Python 3.11 and 3.12 cannot run in two threads at once (CPython's gh-106905).

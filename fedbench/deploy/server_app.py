@@ -1,6 +1,5 @@
 """A deployment's `ServerApp`: it checks each node's data, and then runs the usual server loop."""
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -245,9 +244,7 @@ class _NodeProxy(GridClientProxy):
             return result
         if Key.MAY_DIVERGE in ins.config:  # The strategy will leave such a reply out.
             return result
-        floats = {name: value for name, value in result.metrics.items() if isinstance(value, float)}
-        scalars = (name for name, value in floats.items() if not math.isfinite(value))
-        if name := not_finite(Reply(self.node_id, result).upload) or next(scalars, None):
+        if name := not_finite(Reply(self.node_id, result).upload):
             raise RunError(f"its {name} is not finite")
         return result
 

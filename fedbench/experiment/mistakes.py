@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from fedbench.clients.base import Client
 from fedbench.clients.options import ClientOptions
 from fedbench.core.errors import InputError, RunError, first_line, suggestion
-from fedbench.core.messages import DISSIMILARITY, EVALUATE, EXPORT, Bundle
+from fedbench.core.messages import OBSERVING, Bundle
 from fedbench.core.options import long_names, options_class
 from fedbench.experiment.lineage import DECLARATION, code_of, own_classes
 from fedbench.protocol.exchange import Exchange
@@ -24,7 +24,7 @@ from fedbench.strategies.base import Strategy
 from fedbench.strategies.options import StrategyOptions
 from fedbench.strategies.refusals import check_option_names
 
-_RESERVED = ("start", EVALUATE, EXPORT, DISSIMILARITY)
+_RESERVED = ("start", *OBSERVING)
 #: How alike, from 0 to 1, an unused name and a known one must be for it to count as a slip.
 _ALIKE = 0.8
 

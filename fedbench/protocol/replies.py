@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -80,9 +81,11 @@ def _misfit(reply: Reply, state: Bundle) -> str | None:
 
 
 def not_finite(bundle: Bundle) -> str | None:
-    """Name the first array that holds NaN or infinity."""
-    named = ((g, name, a) for g, arrays in bundle.groups.items() for name, a in arrays.items())
-    return next((f"{g}[{name}]" for g, name, a in named if not np.isfinite(a).all()), None)
+    """Name the first array or scalar that holds NaN or infinity."""
+    groups = bundle.groups.items()
+    arrays = ((f"{g}[{name}]", a) for g, group in groups for name, a in group.items())
+    floats = (item for item in bundle.scalars.items() if isinstance(item[1], float))
+    return next((name for name, x in chain(arrays, floats) if not np.isfinite(x).all()), None)
 
 
 def checked_groups(

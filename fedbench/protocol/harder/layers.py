@@ -158,9 +158,6 @@ def _form(reply: Reply) -> frozenset[object]:
 
 def _is_usable(reply: Reply) -> bool:
     upload = reply.upload
-    numbers = (value for value in upload.scalars.values() if isinstance(value, float))
-    if Key.MAY_DIVERGE in upload.scalars or not all(map(math.isfinite, numbers)):
-        return False
     model = upload.groups.get("model", {})
     negative = any((model[name] < 0).any() for name in filter(is_running_variance, model))
-    return not (negative or not_finite(upload))
+    return not (Key.MAY_DIVERGE in upload.scalars or negative or not_finite(upload))
