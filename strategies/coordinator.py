@@ -15,8 +15,7 @@ from fedbench.clients.base import Client
 from fedbench.core.errors import InputError, RoundError, RunError
 from fedbench.core.messages import (
     DISSIMILARITY,
-    EVALUATE,
-    EXPORT,
+    OBSERVING,
     TRAIN,
     Bundle,
     Key,
@@ -129,7 +128,7 @@ class Coordinator(FlowerStrategy):
         """Return the `participants`, with new clients and without attackers where that is due."""
         if exchange.clients == "new":
             return self.harder.new_clients
-        if exchange.phase not in (EVALUATE, EXPORT, DISSIMILARITY):
+        if exchange.phase not in OBSERVING:
             return self.participants(exchange)
         honest = [k for k in self.participants(exchange) if k not in self.harder.attackers]
         has_ended = exchange.phase != DISSIMILARITY and exchange.step > self.exchanges[-1].step

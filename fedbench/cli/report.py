@@ -20,7 +20,7 @@ from fedbench.reporting.report import remarks, report_files, summaries
 from fedbench.reporting.runs import REPORT_FOLDER
 
 #: The flags that list names. Each can be given several times.
-_LISTS = ("rows", "rename", "columns")
+_LISTS = ("rows", "rename", "columns", "metric")
 
 
 class ReportOptions(Options):
@@ -75,7 +75,7 @@ class ReportOptions(Options):
     def flags(self) -> list[str]:
         """Return the command line that gives the options that were set."""
         values = self.model_dump(exclude_unset=True)
-        for name in values.keys() & {*_LISTS, "metric"}:
+        for name in values.keys() & _LISTS:
             values[name] = ",".join(item.replace(",", r"\,") for item in values[name])
         return [f"--{name}={value}" for name, value in values.items()]
 

@@ -25,7 +25,7 @@ from fedbench.data.samples import NORMALISATIONS, Noise
 from fedbench.data.settings import Setting
 from fedbench.data.sources.datasets import fedrs
 from fedbench.data.sources.images import resized
-from fedbench.data.sources.known import Request, open_known, open_source
+from fedbench.data.sources.known import Request, open_known, open_source, source_name
 from fedbench.data.sources.pool import TABLE_OPTIONS, Pool, SourceOptions, Warn
 from fedbench.data.tabular.fitting import fitted
 
@@ -51,7 +51,7 @@ def prepare(source: str, request: Request, recipe: Recipe, out: Path) -> Prepare
     with preparing(source, out) as stack:
         pool = adjusted(open_source(source, request, stack), request.options)
         assignment = assign_any(pool, recipe, request.warn)
-        return write_plan(pool, assignment, out, Path(source).name, request.warn)
+        return write_plan(pool, assignment, out, source_name(source), request.warn)
 
 
 def prepare_setting(setting: Setting, request: Request, out: Path) -> PreparedFederation:

@@ -130,6 +130,8 @@ def _harder_facts(experiment: Experiment) -> dict[str, Any]:
     """Return what config.json says of the harder settings, besides the run's own options."""
     manifest = experiment.federation.manifest
     facts: dict[str, Any] = {"data_family": manifest.origin and family(manifest.origin)}
+    if manifest.noise:
+        facts["data_noise"] = manifest.recipe.get("noise")
     if manifest.long_tail:
         facts["long_tail"] = manifest.long_tail
     if manifest.label_noise:

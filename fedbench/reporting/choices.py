@@ -107,7 +107,9 @@ def _names_row(old: str, row: Row) -> bool:
 def _renamed_row(row: Row, names: dict[str, str]) -> Row:
     """Give a row the new name that fits it most closely. Options that it leaves open stay."""
     if not (fitting := [old for old in names if _names_row(old, row)]):
-        return row
+        source, _, head = row.name.partition(" + ")
+        follows_backbone = row.first.backbone_source and source in names
+        return replace(row, name=f"{names[source]} + {head}") if follows_backbone else row
     old = max(fitting, key=len)
     said = f"{old} ".casefold()
     implied = (n for n, v in row.options.items() if f" {assignment(n, v)} ".casefold() in said)

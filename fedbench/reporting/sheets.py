@@ -61,7 +61,8 @@ def results(table: Table) -> Sheet:
     footer += notes.inequalities(table)
     footer += explanations(table, keys, (cell for _, cells in columns for cell in cells))
     caption = f"{notes.description(table)} {units(table, keys)}"
-    return _sheet(table.title, f"{caption} {RANKS}" if len(rows) > 1 else caption, columns, footer)
+    is_ranked = len(rows) > 1 and any(key in SCORES for key in keys)
+    return _sheet(table.title, f"{caption} {RANKS}" if is_ranked else caption, columns, footer)
 
 
 def leading_columns(table: Table) -> dict[str, list[Cell]]:
@@ -84,7 +85,12 @@ def units(table: Table, keys: Sequence[str]) -> str:
     """Say for a caption what the numbers in these columns are."""
     counts = {len(row.runs) for row in table.rows if row.runs}
     seeds = counted(min(counts), "seed") if len(counts) == 1 else "the seeds"
-    text = "In %" if {*keys} <= {*SCORES, *COSTS, EPSILON} else "Accuracies in %"
+    if not (scores := [table.heading(key) for key in keys if key in SCORES]):
+        text = "As recorded"
+    elif {*keys} <= {*SCORES, *COSTS, EPSILON}:
+        text = "In %"
+    else:  # A method's reading may be an accuracy too, and is shown as it was recorded.
+        text = f"{series(scores)} in %"
     text += ", of one seed" if counts == {1} else f", {SPREAD.replace('the seeds', seeds)}"
     costs = [table.heading(key).lower() for key in keys if key in COSTS]
     return f"{text}; {series(costs)}: the mean." if costs and counts != {1} else f"{text}."
@@ -112,7 +118,7 @@ def explanations(table: Table, keys: Sequence[str], cells: Iterable[Cell]) -> li
             "model, but neither these scores nor a client's own predictor."
         )
     if rejected := titles([REJECTED]):
-        found.append(f"{rejected[0]}: the replies that were left out as they were not finite.")
+        found.append(f"{rejected[0]}: the replies that were left out as malformed or not finite.")
     if links := titles(["uplink_bytes", "downlink_bytes"]):
         found.append(f"{series(links)}: the bytes really sent, evaluations included.")
         if traffic := titles(["total_comm_bytes"]):

@@ -24,6 +24,7 @@ from fedbench.reporting.runs import StoredRun
 from fedbench.reporting.statistics import Summary
 
 T = TypeVar("T")
+_Options = Callable[[Sequence["Row"]], list[str]]
 #: The options that say how a backbone is trained.
 _FINE_TUNING = ("freeze", "lora", "precision")
 #: The options that name a robust rule: the run's own, and that of a head's backbone.
@@ -200,14 +201,6 @@ def differing_in_effect(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def labelled_together(rows: Sequence[Row]) -> list[Row]:
-    """Return copies of rows from several tables, with labels that tell them all apart."""
-    groups = group_by(rows, lambda row: row.name)
-    varied = {same[0].name: _varied_options(same) for same in groups}
-    shown = ({*row.shown, *varied[row.name]} & row.options.keys() for row in rows)
-    return [replace(row, shown=tuple(sorted(own))) for row, own in zip(rows, shown, strict=True)]
-
-
 def _varied_options(rows: Sequence[Row]) -> list[str]:
     """Return the options that tell some rows of one name apart."""
     names = differing_in_effect(rows)
@@ -217,6 +210,25 @@ def _varied_options(rows: Sequence[Row]) -> list[str]:
         kept = {"backbone.goal", *differing_in_effect(known)}
         return [name for name in names if name in kept or not name.startswith("backbone.")]
     return names
+
+
+def labelled_together(rows: Sequence[Row], options_of: _Options = _varied_options) -> list[Row]:
+    """Return copies of rows from several tables, with labels that tell them all apart.
+
+    `options_of` gets the rows of one name, and returns the options that all their labels give.
+    """
+    more = {same[0].name: options_of(same) for same in group_by(rows, lambda row: row.name)}
+    shown = ({*row.shown, *more[row.name]} & row.options.keys() for row in rows)
+    return [replace(row, shown=tuple(sorted(own))) for row, own in zip(rows, shown, strict=True)]
+
+
+def with_common_labels(
+    tables: Sequence[Table], options_of: _Options = _varied_options
+) -> list[Table]:
+    """Return copies of the tables, with their rows `labelled_together`."""
+    rows = [row for table in tables for row in table.rows]
+    new = dict(zip(rows, labelled_together(rows, options_of), strict=True))
+    return [replace(table, rows=[new[row] for row in table.rows]) for table in tables]
 
 
 def _distinctions(rows: Sequence[Row], name_of: Callable[[Row], str]) -> dict[Row, tuple[str, ...]]:

@@ -16,6 +16,7 @@ _NOUNS = {
     **{"pretrained_sha256": "pretrained weights", "img_size": "image size", "goal": "run"},
     **{"holdout": "validation share", "global_test": "global test set", "select": "round:"},
     **{"freeze": "frozen", "dropout_p": "dropout", "mlp_widths": "layer widths"},
+    "augment": "augmentation",
 }
 #: The options that count something, with the noun for one of it.
 _COUNTS = {"rounds": "round", "dp_rounds": "round", "local_epochs": "local epoch"}
@@ -25,17 +26,19 @@ _COUNTS |= {"num_classes": "class", "new_client_epochs": "new-client epoch"}
 _SHARES = {"client_drop_rate": "{} stragglers", "label_noise": "{} label noise"}
 _SHARES["noisy_clients"] = "{} of the clients noisy"
 #: The options whose value says enough, and how such values are written.
-_SELF_EVIDENT = ("model", "optimizer", "aggregator", "attack", "precision")
+_SELF_EVIDENT = ("model", "optimizer", "aggregator", "attack", "precision", "augment")
 _VALUES = {
     **{"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "amsgrad": "AMSGrad"},
     **{"trimmed_mean": "trimmed mean", "krum": "Krum", "multi_krum": "Multi-Krum"},
     **{"label_flip": "label flipping", "sign_flip": "sign flipping", "alie": "ALIE"},
-    "gaussian": "Gaussian updates",
+    **{"gaussian": "Gaussian updates", "none": "no augmentation", "crop": "crop augmentation"},
+    **{"rotate": "rotation augmentation", "jitter": "colour-jitter augmentation"},
 }
 _PARTITIONS = {
     r"\bdirichlet:([\d.e-]+)": r"Dirichlet(\1)",
     r"\bquantity:([\d.e-]+)": r"Dirichlet(\1) over sizes",
     r"\b(?:classes|pathological):(\d+)": r"with \1 of the classes for each client",
+    r"\btable:(?:.*[/\\])?": "by the class counts in ",
     r":reserve\b": " with a minimum size",
     r":unbalanced\b": ", unbalanced",
     r"^iid\b": "IID",

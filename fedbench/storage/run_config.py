@@ -26,7 +26,7 @@ RECORDED = {
     *("scipy_version", "sklearn_version", "node_environments", "later_environments"),
     *("method_revision", "code_sha256", "model_sha256", "plugin_ignores", "left_out_rewrites"),
     *("has_batch_norm", "idle_client_count", "pools_data", "method_variant"),
-    *("model_revision", "on_frozen_backbone", "citation", "data_source"),
+    *("model_revision", "on_frozen_backbone", "citation", "data_source", "data_noise"),
     *("long_tail", "label_noise", "noisy_clients", "data_family", "dp_randomness"),
     *("frozen_weights", "frozen_checksum", "sends_frozen", "stores_features", "crops_kernels"),
     *("result_options", "unused_options", "method_options", "head_options"),

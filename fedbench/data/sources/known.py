@@ -77,6 +77,14 @@ def known_name(source: str) -> str | None:
     return name if name in NAMES or re.match(r"synthetic($|[:(])", name) else None
 
 
+def source_name(source: str) -> str:
+    """Return the name by which a federation records its source, and a report cites it."""
+    name = Path(source).name
+    # The data sets that come with fedbench have no files, so a folder of such a name is other data.
+    is_namesake = known_name(name) not in (None, *_KNOWN) and expand(source).exists()
+    return f"{name} (own data)" if is_namesake else name
+
+
 def open_source(source: str, request: Request, stack: ExitStack) -> Pool:
     """Read `source`, and check it for leaks. The pool is usable until `stack` closes."""
     pool = replace(read_source(source, request, stack), options=request.options)

@@ -11,7 +11,7 @@ from fedbench.reporting import notes, sheets
 from fedbench.reporting.columns import COSTS, EPSILON
 from fedbench.reporting.options import HARDER, STRENGTHS, show
 from fedbench.reporting.sheets import ABSENT, Cell, Sheet
-from fedbench.reporting.tables import Table, differing, group_by, labelled_together
+from fedbench.reporting.tables import Table, differing, group_by, with_common_labels
 
 #: These settings change the data, so each of their strengths is another federation.
 _OF_THE_DATA = ("long_tail", "label_noise")
@@ -69,7 +69,7 @@ def all_series(tables: Sequence[Table]) -> list[Series]:
             plain = _baseline([table for table in group if table not in harder], harder)
             # New clients are compared with the clients that trained, so one table is enough.
             if harder and (len(plain + harder) > 1 or setting == "new_clients"):
-                joined = _with_common_labels(plain + harder)
+                joined = with_common_labels(plain + harder)
                 found.append(Series(setting, joined[len(plain) :], joined[0] if plain else None))
     return found
 
@@ -139,10 +139,3 @@ def _order(table: Table) -> list[Any]:
     rising = ("attack_scale", "attackers", "noisy_clients", "label_noise", "long_tail", "dp_noise")
     numbers = (terms[name] or 0 for name in (*rising, "new_clients"))
     return [str(terms["attack"]), *numbers, -(terms["dp_target_epsilon"] or 0)]
-
-
-def _with_common_labels(tables: list[Table]) -> list[Table]:
-    """Relabel the rows of all tables, so that only equal methods and options share a label."""
-    rows = [row for table in tables for row in table.rows]
-    new = dict(zip(rows, labelled_together(rows), strict=True))
-    return [replace(table, rows=[new[row] for row in table.rows]) for table in tables]

@@ -8,7 +8,7 @@ from fedbench.reporting.across.ranking import Ranking
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.columns import SCORES
 from fedbench.reporting.sheets import ABSENT, RANKS, Cell, Sheet
-from fedbench.reporting.tables import Table, group_by
+from fedbench.reporting.tables import Row, Table, group_by, with_common_labels
 from fedbench.reporting.wording import series
 
 #: With more columns of numbers than a page can take, each metric gets a table of its own.
@@ -18,9 +18,16 @@ _MEAN_RANK = "Mean rank"
 
 def rankings(analyses: Sequence[Analysis]) -> list[Ranking]:
     """Return one entry for each column of the main table that several settings have."""
-    cases = [(key, a.table) for a in analyses for key in a.table.chosen or a.focus]
+    tables = with_common_labels([analysis.table for analysis in analyses], _shown_options)
+    pairs = zip(analyses, tables, strict=True)
+    cases = [(key, table) for analysis, table in pairs for key in table.chosen or analysis.focus]
     groups = (own for own in group_by(cases, lambda case: case[0]) if len(own) > 1)
     return [Ranking(own[0][0], [table for _, table in own]) for own in groups]
+
+
+def _shown_options(rows: Sequence[Row]) -> list[str]:
+    """Return the options that any setting's labels give. In the others, settings may differ."""
+    return [name for row in rows for name in row.shown]
 
 
 def main_tables(found: Sequence[Ranking]) -> list[Sheet]:
@@ -62,8 +69,10 @@ def _side_by_side(found: Sequence[Ranking]) -> Sheet:
     if uneven:
         caption += " n is the number of seeds."
     if ranked:
-        caption += " The mean rank is over the settings, among the methods that have them all."
-    caption += f" In each setting, {RANKS[0].lower()}{RANKS[1:]}"
+        caption += " The mean rank is over the settings, among the methods that have them all, and"
+        caption += " comes from the unrounded means."
+    if any(key in SCORES for key in keys):
+        caption += f" In each setting, {RANKS[0].lower()}{RANKS[1:]}"
     footer = notes.variants(rows) + notes.footnotes(rows) + notes.warnings(tables)
     footer += sheets.explanations(merged, keys, ())
     footer += [text for ranking in ranked for text in ranking.verdict()]

@@ -13,18 +13,17 @@ _LATEX = {
     **{character: f"{{{character}}}" for character in "[]*`"},  # Special after \\, ! or ?.
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": "$<$", ">": "$>$", "|": "$|$", '"': r"\texttt{\char34}"},
-    **{"±": r"$\pm$", "≥": r"$\geq$", "×": r"$\times$", "Δ": r"$\Delta$", "µ": r"$\mu$"},
+    **{"±": r"$\pm$", "≥": r"$\geq$", "×": r"$\times$", "µ": r"$\mu$"},
     # In text mode these can come from bitmap fonts, which publishers refuse.
     **{"†": r"$\dagger$", "‡": r"$\ddagger$", "§": r"$\mathsection$", "¶": r"$\mathparagraph$"},
 }
-_LATEX |= {
-    "ε": r"$\varepsilon$",
-    "∞": r"$\infty$",
-    "…": r"\ldots{}",
-    "ß": r"\ss{}",
-    "ø": r"\o{}",
-    "ł": r"\l{}",
-}
+_LATEX |= {"ε": r"$\varepsilon$", "∞": r"$\infty$", "≤": r"$\leq$", "−": "$-$", "…": r"\ldots{}"}
+_LATEX |= {"‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}", "–": "--", "—": "{---}"}
+_LETTERS = {"ß": "ss", "ø": "o", "Ø": "O", "ł": "l", "Ł": "L", "æ": "ae", "Æ": "AE", "œ": "oe"}
+_LATEX |= {letter: rf"\{name}{{}}" for letter, name in _LETTERS.items()}
+#: Each combining accent, and the command that puts it on a letter.
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0304\u0306", "`'^~=u", strict=True))
+_ACCENTS |= zip("\u0307\u0308\u030a\u030b\u030c\u0327", '."rHvc', strict=True)
 _MOST_FLOATS = 18
 #: About so many characters of a table fit into one column of a two-column paper.
 _COLUMN_WIDTH = 64
@@ -37,20 +36,22 @@ def table(sheet: Sheet, name: str) -> str:
     float_ = "table" if width <= _COLUMN_WIDTH else "table*"
     alignment = "l" * sheet.names + "r" * (len(sheet.header) - sheet.names)
     lines = [
-        r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit.",
+        r"% Needs \usepackage{booktabs}. With graphicx, a large table shrinks to fit.",
         r"\providecommand{\resizebox}[3]{#3}",
         rf"\begin{{{float_}}}[tp]",
         rf"\caption{{{escape(sheet.title)}. {escape(sheet.caption)}}}",
         rf"\label{{tab:{name}}}",
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{alignment}}}",
+        # The rest of the page's height is for the caption and the notes.
+        r"\resizebox{!}{\ifdim\height>0.7\textheight0.7\textheight\else\height\fi}{%",
+        rf"\begin{{tabular}}[b]{{{alignment}}}",
         r"\toprule",
         *_group_titles(sheet.groups),
         " & ".join(map(escape, sheet.header)) + r" \\",
         *_body(sheet),
         r"\bottomrule",
-        r"\end{tabular}}",
+        r"\end{tabular}}}",
         r"\par\smallskip\raggedright\scriptsize",
         *(escape(note) + r"\par" for note in sheet.notes),
         rf"\end{{{float_}}}",
@@ -82,7 +83,8 @@ def joined(floats: Sequence[str]) -> str:
 def escape(text: str) -> str:
     """Return LaTeX that prints `text`."""
     # Without braces between them, two hyphens would become a dash.
-    return re.sub("-(?=-)", "-{}", "".join(map(_character, text))).replace("–", "--")
+    pieces = re.split("(?<=-)(?=-)", text)
+    return "{}".join("".join(map(_character, piece)) for piece in pieces)
 
 
 def _group_titles(groups: list[str]) -> list[str]:
@@ -116,13 +118,12 @@ def _entry(cell: Cell) -> str:
 
 def _character(character: str) -> str:
     """Escape a character. One that plain pdfLaTeX cannot print becomes its code point."""
-    if character in _LATEX or character.isascii() or character == "–":
+    if character in _LATEX or character.isascii():
         return _LATEX.get(character, character)
-    accents = {"\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0308": '"'}
-    accents |= {"\u030a": "r", "\u030c": "v", "\u0327": "c"}
     parts = unicodedata.normalize("NFD", character)
-    if parts[0].isascii() and parts[1:] in accents:
-        return f"\\{accents[parts[1:]]}{{{parts[0]}}}"
-    if "α" <= character <= "ω" and character not in "ος":
-        return f"$\\{unicodedata.name(character).split()[-1].lower().replace('lamda', 'lambda')}$"
+    if parts[0].isascii() and parts[1:] in _ACCENTS:
+        return f"\\{_ACCENTS[parts[1:]]}{{{parts[0]}}}"
+    if character in "αβγδζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ":
+        name = unicodedata.name(character).split()[-1].lower().replace("lamda", "lambda")
+        return f"$\\{name.title() if character.isupper() else name}$"
     return f"{{[}}U+{ord(character):04X}{{]}}"

@@ -14,11 +14,15 @@ _CITATIONS = "citations.toml"
 _NAME = r"[^\s,]+"
 #: A citation reads "Authors, Title, Venue Year", or ends in an arXiv identifier.
 _FORM = re.compile(
-    rf"(?P<authors>{_NAME}(?:(?:, {_NAME})*,? and {_NAME}| et al\.)?), "
+    rf"(?P<authors>{_NAME}(?:(?:, {_NAME})*(?:,? and {_NAME}| et al\.)"
+    # In "Li, He, A Title, ...", "He" could be an author or the title's first word.
+    rf"|(?!, {_NAME}, .*,))), "
     r"(?P<title>(?![A-Z]\.).+), "
     r"(?:arXiv[: ](?P<arxiv>\d{4}\.\d{4,5})(?:v\d+)?|(?P<venue>[^,]+) (?P<year>\d{4}))\.?"
 )
-_JOURNAL = re.compile(r"[JT]MLR|Journal|Transactions|IEEE TMC|of the IEEE$|Kybernetika")
+_JOURNAL = re.compile(
+    r"[JT]MLR|TPAMI|Journal|Transactions|IEEE T[A-Z]+|of the IEEE$|^Nature|^Science|Kybernetika"
+)
 _UNPUBLISHED = re.compile(r"arXiv|report|[Ss]oftware")
 
 
@@ -49,7 +53,7 @@ def parse(citation: str) -> Reference | None:
         kind, place = "misc", "howpublished"
     elif _JOURNAL.search(venue):
         kind, place = "article", "journal"
-    names = authors.replace(", ", " and ").replace(" et al.", " and others")
+    names = re.sub(",? and |, ", " and ", authors).replace(" et al.", " and others")
     word = max(re.split(r"[ -]", title)[:3], key=lambda word: len(word) > 3)
     fields = (("author", names), ("title", title), (place, venue), ("year", year))
     stem = _plain(f"{names.split()[0]}{year}{word}")
@@ -69,7 +73,7 @@ def of_data(run: StoredRun) -> tuple[str, Reference | None]:
     for name, setting in shipped_table("settings.toml").items():
         if not source and run.config.get("dataset") in (name, setting.get("reference_name", name)):
             source = setting["source"]
-    spelt = re.sub(r"[-_ ]|[:(].*", "", str(source).lower())
+    spelt = re.sub(r"[-_ ]|(?<=^synthetic)[:(].*", "", str(source).lower())
     for entry in shipped_table(_CITATIONS)["data"]:
         if spelt in entry["sources"]:
             return entry["name"], parse(entry["citation"])

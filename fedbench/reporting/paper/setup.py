@@ -19,8 +19,12 @@ _Parts = list[str | Reference | None]
 #: The options of training that a reader needs, in the order in which they are given.
 _TRAINING = (
     *("rounds", "local_epochs", "optimizer", "local_learning_rate", "learning_rate_decay_gamma"),
-    *("momentum", "weight_decay", "batch_size", "join_ratio", "clients_per_round"),
-    *("client_drop_rate", "lora", "assumed_attackers"),
+    *("momentum", "weight_decay", "batch_size", "join_ratio", "client_drop_rate"),
+)
+#: Further options of training. A run in which one of these is 0 or "none" does without it.
+_OPTIONAL = (
+    *("clients_per_round", "target_learning_rate", "target_batch_size", "augment", "lora"),
+    "assumed_attackers",
 )
 _MEANINGS = {
     "local_test_acc": "the accuracy on the clients' own test sets",
@@ -57,14 +61,18 @@ def describe(tables: Sequence[Table]) -> Setup:
 
 def _methods(rows: list[Row]) -> _Parts:
     """Name each method once, with its paper. A head's backbone is a method too."""
+    # A method keeps its own name here, unless the user has replaced that name as a whole.
+    renamed = [r for r in rows if r.variation is None and r.name != r.first.name and not r.implied]
+    new_names = {row.first.name: row.name for row in renamed}
     cited: dict[str, Reference | None] = {}
     for row in rows:
         run = row.runs[0]
+        name = row.name if row in renamed else run.method
         if run.backbone:
-            cited.setdefault(run.backbone.method, references.of_method(run.backbone))
-        # A method keeps its own name here, unless the user has replaced that name as a whole.
-        is_renamed = row.variation is None and row.name != run.name and not row.implied
-        cited.setdefault(row.name if is_renamed else run.method, references.of_method(run))
+            source = new_names.get(run.backbone.name, run.backbone.method)
+            cited.setdefault(source, references.of_method(run.backbone))
+            name = name.removeprefix(f"{source} + ")
+        cited.setdefault(name, references.of_method(run))
     parts: _Parts = ["We compare " if len(rows) > 1 else "We run "]
     for number, (name, reference) in enumerate(cited.items()):
         parts += [
@@ -73,7 +81,9 @@ def _methods(rows: list[Row]) -> _Parts:
             reference,
         ]
     caveats = [note[2:] for note in notes.footnotes(rows) if note.startswith(notes.CAVEAT)]
-    return [*parts, ". ", *(f"{text} " for text in (*notes.variants(rows), *caveats))]
+    aliases = (f"{r.name} is {r.spell(r.first.name, r.implied)}." for r in rows if r.implied)
+    sentences = dict.fromkeys((*aliases, *notes.variants(rows), *caveats))
+    return [*parts, ". ", *(f"{text} " for text in sentences)]
 
 
 def _data(tables: Sequence[Table]) -> Iterator[str | Reference | None]:
@@ -89,6 +99,11 @@ def _data(tables: Sequence[Table]) -> Iterator[str | Reference | None]:
         yield f" is split among {phrase('num_clients', count) if count else 'the clients'}"
         yield f" (partition {wording.partition(table.partition)})" if table.partition else ""
         yield f", and the model is {_model(table)}. "
+        if noise := table.first.config.get("data_noise"):
+            has_target = table.first.conditions["target"] is not None
+            whose, bound = ("the target's", "") if has_target else ("the", "up to ")
+            yield f"Gaussian noise with a standard deviation of {bound}{show(noise)} is added to "
+            yield f"{whose} images. "
         also = "also " if any(not own.harder for own in same) else ""
         for alike in group_by((own for own in same if own.harder), lambda own: (*own.harder,)):
             names = [name for kind in alike[0].harder for name in HARDER[kind]]
@@ -123,6 +138,10 @@ def _training(tables: Sequence[Table]) -> Iterator[str]:
         yield f"In {series(same)}, training uses {series(rest[same[0]])}. "
     if any(" or " in fact for own in facts.values() for fact in own):
         yield "Where several values are given, the runs differ in them. "
+    rows = (row for table in tables for row in table.rows if row.runs)
+    apart = (row.name for row in rows if row.reads("rounds") and not row.reads("optimizer"))
+    for name in dict.fromkeys(apart):
+        yield f"{name} has an optimizer and a learning rate of its own. "
 
 
 def _training_facts(tables: list[Table]) -> list[str]:
@@ -130,6 +149,10 @@ def _training_facts(tables: list[Table]) -> list[str]:
     trained = [run for run in runs if "rounds" not in run.unused]
     found = {name: _values(trained, name) for name in _TRAINING}
     facts = [phrase(name, *values) for name, values in found.items() if any(values)]
+    for name in _OPTIONAL:
+        values = _values(trained, name)
+        if given := [value for value in values if value not in (0, "none")]:
+            facts.append(phrase(name, *given) + (" in some runs" if given != values else ""))
     if {*(rules := _values(trained, "aggregator"))} - {"mean"}:
         facts.append(f"aggregation by {phrase('aggregator', *rules)}")
     return facts

@@ -15,9 +15,18 @@ from fedbench.core.files import shipped_table
 from fedbench.experiment.registry import builtin_methods
 from fedbench.reporting.figures.ranks import groups
 from fedbench.reporting.paper import references
+from fedbench.reporting.paper.latex import escape
 from fedbench.reporting.statistics import critical_difference, friedman, ranks
 from tests.support.helpers import ROOT
-from tests.support.report_folders import cells, lines_of, read_csv, report, write_run, write_seeds
+from tests.support.report_folders import (
+    LOCAL,
+    cells,
+    lines_of,
+    read_csv,
+    report,
+    write_run,
+    write_seeds,
+)
 
 AWKWARD = r"<b>x_$y^$&%#{~\input--é中"
 
@@ -151,6 +160,87 @@ def test_the_setup_says_what_was_run_and_cites_it(tmp_path):
     assert 'author = {Ng and \\"{O}z},\n  title = {{On It, Again}},\n  booktitle = {ICML},' in bib
 
 
+def setup_of(root, *flags):
+    return (report(root, *flags) / "setup.txt").read_text("utf-8")
+
+
+def test_the_setup_gives_options_that_only_some_runs_have(tmp_path):
+    data = {"data_partition": "table:/home/me/counts.csv, seed 0", "data_noise": 0.1}
+    write_run(tmp_path, augment="none", clients_per_round=None, optimizer="sgd", **data)
+    write_run(tmp_path, "FedLC", augment="jitter", clients_per_round=2, optimizer="sgd", **data)
+    write_run(tmp_path, "FedLog", optimizer="sgd", **data)
+    text = setup_of(tmp_path)
+    for words in (
+        "(partition by the class counts in counts.csv, seed 0)",
+        "Gaussian noise with a standard deviation of up to 0.1 is added to the images.",
+        "clients per round 2 in some runs and colour-jitter augmentation in some runs.",
+        "FedLog has an optimizer and a learning rate of its own.",
+    ):
+        assert words in text
+
+
+def test_the_setup_describes_a_real_target_in_a_users_folder_named_digits(tmp_path):
+    random = np.random.default_rng(0)
+    (source := tmp_path / "digits").mkdir()
+    images = random.integers(0, 256, (600, 8, 8, 1), dtype=np.uint8)
+    np.savez(source / "train.npz", x=images, y=np.arange(600) % 2)
+    flags = ["--target=shift", "--noise=0.5", "--num_clients=2", "--partition=iid"]
+    assert main(["prepare", str(source), *flags, "--target_share=1", f"--out={source}-2"]) == 0
+    options = {"model": "mlp", "rounds": 1, "runtime": "inline", "output_root": tmp_path / "runs"}
+    fedbench.run(dataset=f"{source}-2", target_batch_size=4, target_learning_rate=0.02, **options)
+    text = setup_of(tmp_path / "runs")
+    assert "digits (own data) is split" in text
+    assert "standard deviation of 0.5 is added to the target's images" in text
+    assert "target learning rate 0.02 and target batch size 4" in text
+
+
+def test_a_new_name_reaches_the_heads_and_the_setup(tmp_path):
+    three_rows(tmp_path)
+    write_run(tmp_path, "CCVR", on=write_run(tmp_path, "FedYoYo"))
+    text = setup_of(tmp_path, "--rename", "FedYoYo=Ours,FedProx mu=1=Strong")
+    assert "FedYoYo" not in text
+    assert "Ours (Yan et al., 2025) and CCVR (Luo" in text
+    assert "Strong is FedProx (μ = 1)." in text
+    assert "Ours + CCVR" in {line["label"] for line in read_csv(tmp_path / "report")}
+
+
+def test_a_row_keeps_its_rank_where_only_one_setting_has_its_siblings(tmp_path):
+    for setting, mus in (("a", (0.1, 1)), ("b", (0.1,))):
+        data = {"setting": setting, "data_digest": setting * 64}
+        write_run(tmp_path, local=0.5, local_learning_rate=len(mus), **data)
+        for mu in mus:
+            write_run(tmp_path, "FedProx", local=0.9, mu=mu, goal=str(mu), **data)
+    lines = lines_of(report(tmp_path, "--columns", "Local"))
+    assert {line["Method"]: line["Mean rank"].strip("*") for line in lines} == {
+        "FedAvg": "2.00",
+        "FedProx mu=0.1": "1.00",
+        "FedProx mu=1": "–",
+    }
+
+
+@pytest.mark.parametrize(
+    ("columns", "said"), [("Local,train_acc", r"Local in \%,"), ("train_acc", "As recorded,")]
+)
+def test_a_caption_says_percent_only_of_columns_in_percent(tmp_path, columns, said):
+    for method in ("FedAvg", "FedLC"):
+        write_run(tmp_path, method, metrics={"train_acc": 2 / 3})
+    text = (report(tmp_path, "--columns", columns) / "tables" / "toy.tex").read_text()
+    assert said in text
+    assert ("is bold" in text) == ("Local" in columns)
+
+
+def test_the_flag_for_metrics_can_be_repeated(tmp_path):
+    three_rows(tmp_path)
+    out = report(tmp_path, "--metric", "Local", "--metric", "F@25")
+    assert {line["metric"] for line in read_csv(out, "comparisons.csv", None)} == {LOCAL, "f25"}
+
+
+def test_latex_prints_the_letters_and_marks_that_it_has():
+    assert escape("Erdős’ Σ≤λ---Łağ–") == (
+        r"Erd\H{o}s{'} $\Sigma$$\leq$$\lambda$-{}-{}-\L{}a\u{g}--"
+    )
+
+
 def test_every_shipped_citation_has_authors_a_title_and_a_year():
     shipped = shipped_table("citations.toml")
     texts = [m.citation for m in builtin_methods().values() if m.family != "yardstick"]
@@ -176,10 +266,15 @@ def test_a_real_tex_compiles_everything_at_both_widths(tmp_path):
         data = {"setting": setting, "data_digest": setting}
         write_seeds(tmp_path, "FedAvg", [0.5, 0.7], caveat="ours", **data)
         write_seeds(tmp_path, AWKWARD, [0.1, 0.4], citation=f"Ng, {AWKWARD}, ICML 2031", **data)
+    for number in range(70):
+        write_run(tmp_path, f"M{number}", setting="tall", data_digest="tall")
     private = {"dp_clip": 1, "dp_epsilon": 4, "dp_delta": 1e-5, "dp_randomness": "seeded"}
     write_run(tmp_path, goal="dp", metrics={"dp_epsilon": 3.9}, **data, **private)
     out = report(tmp_path, "--figures")
     files = [*out.glob("tables/*.tex"), *out.glob("figures/*-strength.tex"), out / "setup.tex"]
+    files.append(out / "letters.tex")
+    printed = map(escape, filter(str.isprintable, map(chr, range(0x2270))))
+    files[-1].write_text(" ".join(text for text in printed if "U+" not in text))
     body = "".join(f"\\input{{{file.relative_to(out)}}}\\clearpage\n" for file in files)
     for columns in ("onecolumn", "twocolumn"):
         (out / f"{columns}.tex").write_text(
@@ -224,9 +319,17 @@ def test_validation_tables_do_not_count_in_a_mean_rank(tmp_path):
     ("citation", "short"),
     [
         ("Li, He, and Song, Model-Contrastive Federated Learning, CVPR 2021", "Song, 2021"),
+        ("Li, Sahu et al., A Title, MLSys 2020", "Li, Sahu et al., 2020"),
+        ("Li, He, Song, A Title, CVPR 2021", "Li, He, Song, A Title, CVPR 2021"),
+        ("Ng, Title, CVPR 2021", "Ng, 2021"),
         ("Sen et al., A Title, arXiv:2509.11819v2", "Sen et al., 2025"),
         ("Smith, J., A Title, ICML 2020", "Smith, J., A Title, ICML 2020"),
     ],
 )
 def test_other_forms_of_a_citation_are_read_or_kept_whole(citation, short):
     assert references.parse(citation).short.endswith(short)
+
+
+def test_a_journal_and_a_comma_before_the_last_author_make_a_sound_entry():
+    found = references.parse("Li, He, and Song, A Title, IEEE TPAMI 2024")
+    assert (found.kind, dict(found.fields)["author"]) == ("article", "Li and He and Song")
