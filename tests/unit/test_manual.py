@@ -45,6 +45,7 @@ SHORTER = {
     "sweep published --shard": "--dry_run",
     "sweep published --settings c10d03": f"{INLINE} {ONE_ROUND} {SMALL}",
     "sweep leaderboard": f"{INLINE} {ONE_ROUND} --seeds 1 --methods FedAvg,FedNCM",
+    "sweep feddaf-pacs": f"{INLINE} {ONE_ROUND} --methods FedDAF,TargetOnly --min_batch_size 2",
     "sweep benchmarks/fedyoyo": f"{INLINE} {ONE_ROUND}",
     "sweep benchmarks": f"{INLINE} {ONE_ROUND} --seeds 1 --settings features",
     "sweep banking77": f"{INLINE} {ONE_ROUND} --seeds 1 --methods FedAvg,HPFL,SASP --model hf:bert",
@@ -61,7 +62,6 @@ SHORTER = {
     "run": f"{INLINE} {ONE_ROUND}",
     "niid": f"{INLINE} --comm_round 1",
     "adapt --dataset PACS": f"{ADAPT} --img_size 16",
-    "adapt --dataset pacs-part": f"{ADAPT} --img_size 16",
     "adapt": ADAPT,
 }
 
@@ -248,11 +248,9 @@ def belongings(tmp_path_factory):
     draw_folders(root / "photos", "abcde", each=200)
     domains = ("art_painting", "cartoon", "photo", "sketch")
     draw_folders(root / "PACS" / "kfold", [f"{d}/{c}" for d in domains for c in "ab"], each=60)
-    draw_folders(root / "cifar10-part", "ab", each=1500)
     copies = {
         "data": "dataset",
         "dataset/PACS": "PACS",
-        "pacs-part": "PACS/kfold",
         "more-photos": "photos/a",
     }
     for copy, source in (copies | {"photo.jpg": "photos/a/0.png"}).items():
