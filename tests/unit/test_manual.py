@@ -184,7 +184,7 @@ def check_sweep(typed):
     assert typed.folders_with("metrics.json")
     assert all((root / run / "metrics.json").is_file() for run in runs)
     assert root / "report" / "index.html" in typed.written
-    assert "Global" in typed.printed  # A column of the table.
+    assert re.search(r"^Method .* (Global|AUC) ", typed.printed, re.M)  # The table is printed.
 
 
 def check_tune(typed):

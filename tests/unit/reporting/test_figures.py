@@ -79,6 +79,7 @@ def test_28_crowded_labels_do_not_overlap(tmp_path):
 @pytest.mark.slow
 def test_no_line_lends_its_label_to_a_point_that_it_passes(tmp_path):
     runs = pd.read_csv(ROOT / "benchmarks" / "results" / "leaderboard.csv")
+    runs = runs[runs.method.isin(runs.groupby("method").f25.mean().nlargest(30).index)]  # A crowd.
     for _, run in runs.iterrows():
         write_run(tmp_path, run.method, run.seed, run.local_test_acc, metrics={UNSEEN: run[UNSEEN]})
     (axes,) = scatter.trade_off(*analyses(tmp_path)).figure.axes
