@@ -127,7 +127,7 @@ def config_of(experiment: Experiment, model: Model, device: str) -> dict[str, An
 
 
 def _harder_facts(experiment: Experiment) -> dict[str, Any]:
-    """Return what config.json says of the harder settings, besides the run's own options."""
+    """Return what config.json says of noise and the harder settings, besides the run's options."""
     manifest = experiment.federation.manifest
     facts: dict[str, Any] = {"data_family": manifest.origin and family(manifest.origin)}
     if manifest.noise:
