@@ -62,7 +62,7 @@ class SASP(HeadStrategy):
     caveat: ClassVar[str] = (
         "a reconstruction from FedGRC's abstract and README: we could obtain neither the paper's"
         " full text nor its code, so this is not the authors' result. Its design was chosen on"
-        " validation data (Fashion-MNIST), whereas the baselines' defaults and presets are their"
+        " validation data (Fashion-MNIST), whereas the baselines' defaults are their"
         " published settings"
     )
     needs_every_class = True
