@@ -15,7 +15,6 @@ from fedbench.reporting.wording import counted, series
 
 UNDEFINED, ABSENT = "N/A", "–"
 SPREAD = "mean ± sample standard deviation over the seeds"
-RANKS = "The best mean is bold and the second underlined; neither implies significance."
 _SIZES = ("largest", "middle", "smallest")
 
 
@@ -61,8 +60,8 @@ def results(table: Table) -> Sheet:
     footer += notes.inequalities(table)
     footer += explanations(table, keys, (cell for _, cells in columns for cell in cells))
     caption = f"{notes.description(table)} {units(table, keys)}"
-    is_ranked = len(rows) > 1 and any(key in SCORES for key in keys)
-    return _sheet(table.title, f"{caption} {RANKS}" if is_ranked else caption, columns, footer)
+    caption += bold_means(keys) if len(rows) > 1 else ""
+    return _sheet(table.title, caption, columns, footer)
 
 
 def leading_columns(table: Table) -> dict[str, list[Cell]]:
@@ -94,6 +93,14 @@ def units(table: Table, keys: Sequence[str]) -> str:
     text += ", of one seed" if counts == {1} else f", {SPREAD.replace('the seeds', seeds)}"
     costs = [table.heading(key).lower() for key in keys if key in COSTS]
     return f"{text}; {series(costs)}: the mean." if costs and counts != {1} else f"{text}."
+
+
+def bold_means(keys: Sequence[str], within: str = "") -> str:
+    """Return the sentence that a caption adds on the best means. Only accuracies are ranked."""
+    if not any(key in SCORES for key in keys):
+        return ""
+    start = f"In each {within}, the" if within else "The"
+    return f" {start} best mean is bold and the second underlined; neither implies significance."
 
 
 def explanations(table: Table, keys: Sequence[str], cells: Iterable[Cell]) -> list[str]:

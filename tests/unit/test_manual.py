@@ -184,7 +184,8 @@ def check_sweep(typed):
     assert typed.folders_with("metrics.json")
     assert all((root / run / "metrics.json").is_file() for run in runs)
     assert root / "report" / "index.html" in typed.written
-    assert re.search(r"^Method .* (Global|AUC) ", typed.printed, re.M)  # The table is printed.
+    column = "AUC" if typed.words[1] == "feddaf-pacs" else "Global"  # A target has other metrics.
+    assert column in typed.printed
 
 
 def check_tune(typed):

@@ -158,6 +158,8 @@ def _form(reply: Reply) -> frozenset[object]:
 
 def _is_usable(reply: Reply) -> bool:
     upload = reply.upload
+    if Key.MAY_DIVERGE in upload.scalars:
+        return False
     model = upload.groups.get("model", {})
     negative = any((model[name] < 0).any() for name in filter(is_running_variance, model))
-    return not (Key.MAY_DIVERGE in upload.scalars or negative or not_finite(upload))
+    return not (negative or not_finite(upload))

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedbench.evaluation.metrics import METRICS
 from fedbench.reporting import notes, sheets
-from fedbench.reporting.columns import COSTS, EPSILON, SCORES
+from fedbench.reporting.columns import COSTS, EPSILON
 from fedbench.reporting.options import HARDER, STRENGTHS, show
 from fedbench.reporting.sheets import ABSENT, Cell, Sheet
 from fedbench.reporting.tables import Table, differing, group_by, with_common_labels
@@ -103,8 +103,8 @@ def summary(series: Series) -> Sheet:
     header = [first.capitalize(), *leading, *map(merged.heading, keys)]
     described = [notes.description(merged, series.setting).removesuffix("."), series.shared()]
     caption = f"{'; '.join(filter(None, described))}. {sheets.units(merged, keys)}"
-    if any(len(table.rows) > 1 for table in series.every) and any(key in SCORES for key in keys):
-        caption += f" In each block, {sheets.RANKS[0].lower()}{sheets.RANKS[1:]}"
+    if any(len(table.rows) > 1 for table in series.every):
+        caption += sheets.bold_means(keys, "block")
     footer = [*dict.fromkeys(text for table in series.every for text in notes.cautions(table))]
     footer += notes.variants(merged.rows) + notes.footnotes(merged.rows)
     footer += notes.inequalities(merged)

@@ -7,7 +7,7 @@ from fedbench.reporting import notes, sheets
 from fedbench.reporting.across.ranking import Ranking
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.columns import SCORES
-from fedbench.reporting.sheets import ABSENT, RANKS, Cell, Sheet
+from fedbench.reporting.sheets import ABSENT, Cell, Sheet
 from fedbench.reporting.tables import Row, Table, group_by, with_common_labels
 from fedbench.reporting.wording import series
 
@@ -71,8 +71,7 @@ def _side_by_side(found: Sequence[Ranking]) -> Sheet:
     if ranked:
         caption += " The mean rank is over the settings, among the methods that have them all, and"
         caption += " comes from the unrounded means."
-    if any(key in SCORES for key in keys):
-        caption += f" In each setting, {RANKS[0].lower()}{RANKS[1:]}"
+    caption += sheets.bold_means(keys, "setting")
     footer = notes.variants(rows) + notes.footnotes(rows) + notes.warnings(tables)
     footer += sheets.explanations(merged, keys, ())
     footer += [text for ranking in ranked for text in ranking.verdict()]
