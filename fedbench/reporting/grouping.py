@@ -8,16 +8,9 @@ from typing import Any
 
 from fedbench.core.errors import InputError, listing
 from fedbench.evaluation.metrics import METRICS, TARGET_METRICS
+from fedbench.reporting.labels import set_labels, set_titles
 from fedbench.reporting.runs import Problem, StoredRun, read_runs
-from fedbench.reporting.tables import (
-    Row,
-    Table,
-    group_by,
-    set_labels,
-    set_titles,
-    value_key,
-    without_seed,
-)
+from fedbench.reporting.tables import Row, Table, group_by, value_key, without_seed
 
 #: If two runs have the same seed and options but different results, the first of these entries
 #: that differs goes into their labels. Options whose names end in `_seed` are tried before them.

@@ -5,8 +5,9 @@ from collections.abc import Container, Iterable, Sequence
 
 from fedbench.core.errors import listing
 from fedbench.reporting import wording
+from fedbench.reporting.labels import DEFENCES, differing_in_effect
 from fedbench.reporting.options import HARDER, printable, show
-from fedbench.reporting.tables import DEFENCES, Row, Table, differing_in_effect, group_by
+from fedbench.reporting.tables import Row, Table, group_by
 from fedbench.reporting.wording import counted
 
 MISSING, CAVEAT, TWO_PREDICTORS, ABSENT_NODES, WARNING = MARKS = "*†‡§¶"

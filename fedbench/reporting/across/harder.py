@@ -9,9 +9,10 @@ from typing import Any
 from fedbench.evaluation.metrics import METRICS
 from fedbench.reporting import notes, sheets
 from fedbench.reporting.columns import COSTS, EPSILON
+from fedbench.reporting.labels import differing, with_common_labels
 from fedbench.reporting.options import HARDER, STRENGTHS, show
 from fedbench.reporting.sheets import ABSENT, Cell, Sheet
-from fedbench.reporting.tables import Table, differing, group_by, with_common_labels
+from fedbench.reporting.tables import Table, group_by
 
 #: These settings change the data, so each of their strengths is another federation.
 _OF_THE_DATA = ("long_tail", "label_noise")

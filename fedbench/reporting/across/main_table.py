@@ -7,8 +7,9 @@ from fedbench.reporting import notes, sheets
 from fedbench.reporting.across.ranking import Ranking
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.columns import SCORES
+from fedbench.reporting.labels import with_common_labels
 from fedbench.reporting.sheets import ABSENT, Cell, Sheet
-from fedbench.reporting.tables import Row, Table, group_by, with_common_labels
+from fedbench.reporting.tables import Row, Table, group_by
 from fedbench.reporting.wording import series
 
 #: With more columns of numbers than a page can take, each metric gets a table of its own.

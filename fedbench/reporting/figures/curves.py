@@ -17,8 +17,9 @@ from fedbench.reporting import notes
 from fedbench.reporting.analysis import Analysis, crossing, seed_curves
 from fedbench.reporting.figures import style
 from fedbench.reporting.figures.style import COLOURS, DASHES, GREY, GRID, WIDTH, Drawing
+from fedbench.reporting.labels import labelled_together
 from fedbench.reporting.options import show
-from fedbench.reporting.tables import Row, group_by, labelled_together
+from fedbench.reporting.tables import Row, group_by
 
 _LOSS, _DROP_RATE = "train_loss", "client_drop_rate"
 #: More curves than there are colours get a panel each, and more panels than this are not drawn.

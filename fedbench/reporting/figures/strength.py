@@ -11,7 +11,8 @@ from fedbench.reporting.across.harder import Series
 from fedbench.reporting.columns import EPSILON, SCORES
 from fedbench.reporting.figures import style
 from fedbench.reporting.figures.style import SHAPES, Drawing
-from fedbench.reporting.tables import Row, Table, differing_in_effect, group_by
+from fedbench.reporting.labels import differing_in_effect
+from fedbench.reporting.tables import Row, Table, group_by
 
 #: For each setting: the title of its axis, and the conditions that get a figure for each value.
 _AXES = {
