@@ -10,12 +10,13 @@ from fedbench.core.errors import InputError
 from fedbench.core.files import expand
 from fedbench.core.options import AbsolutePath, Names, Options, option
 from fedbench.experiment.arguments import Parser
-from fedbench.reporting import markup, sheets
+from fedbench.reporting import sheets
 from fedbench.reporting.analysis import DEFAULT_BASELINE, analyse
 from fedbench.reporting.choices import chosen, renamed
-from fedbench.reporting.folder import replace_report
 from fedbench.reporting.grouping import gather
 from fedbench.reporting.options import printable
+from fedbench.reporting.output import markup
+from fedbench.reporting.output.folder import replace_report
 from fedbench.reporting.report import remarks, report_files, summaries
 from fedbench.reporting.runs import REPORT_FOLDER
 

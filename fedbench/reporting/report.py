@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 
 from fedbench import __version__
 from fedbench.core.errors import listing
-from fedbench.reporting import markup, sheets
+from fedbench.reporting import sheets
 from fedbench.reporting.across.harder import Series, all_series, summary
 from fedbench.reporting.across.main_table import main_tables, rankings
 from fedbench.reporting.across.ranking import Ranking
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.choices import in_words
 from fedbench.reporting.figures import Picture, across_tables, of_series, of_table
-from fedbench.reporting.folder import unused_name
 from fedbench.reporting.grouping import Results
+from fedbench.reporting.output import markup
+from fedbench.reporting.output.folder import unused_name
+from fedbench.reporting.output.spreadsheets import comparisons_csv, results_csv
 from fedbench.reporting.paper import latex
 from fedbench.reporting.paper.setup import describe
 from fedbench.reporting.sheets import Sheet
-from fedbench.reporting.spreadsheets import comparisons_csv, results_csv
 
 
 @dataclass(frozen=True)

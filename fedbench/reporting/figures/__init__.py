@@ -10,7 +10,7 @@ from fedbench.reporting.across.ranking import Ranking
 from fedbench.reporting.analysis import Analysis
 from fedbench.reporting.figures import clients, curves, ranks, scatter, strength
 from fedbench.reporting.figures.style import Drawing, Picture, house_style, save
-from fedbench.reporting.folder import unused_name
+from fedbench.reporting.output.folder import unused_name
 from fedbench.reporting.tables import Table
 
 __all__ = ["Picture", "across_tables", "drawings", "of_series", "of_table"]

@@ -105,7 +105,7 @@ def _markdown(text: str) -> str:
 def html(**content: Any) -> str:
     """Return the page. It loads nothing: its pictures, style and script are in it."""
     environment = Environment(
-        loader=PackageLoader("fedbench.reporting"),
+        loader=PackageLoader("fedbench.reporting.output"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

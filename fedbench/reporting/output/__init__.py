@@ -1,0 +1,1 @@
+"""How a report is written out: as text, HTML or CSV, and into its folder."""
